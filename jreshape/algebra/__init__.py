@@ -1,0 +1,1 @@
+"""Shape arithmetic on Python integers and symbolic sizes. Standard library only."""

@@ -1,0 +1,25 @@
+"""The errors jreshape raises."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ShapeError(ValueError):
+    """A bad shape, size, axis or option."""
+
+
+class PatternError(ShapeError):
+    """A pattern that is malformed, or that does not fit its arrays."""
+
+
+class ShardingError(ShapeError):
+    """A shape change that would move data between devices without being asked to."""
+
+
+@contextmanager
+def explained(call: str, kind: type[ShapeError] | None = None) -> Iterator[None]:
+    """Put the user's call above the broken rule of any ShapeError raised inside."""
+    try:
+        yield
+    except ShapeError as error:
+        raise (kind or type(error))(f"{call}:\n  {error}") from None

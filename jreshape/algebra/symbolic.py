@@ -1,0 +1,111 @@
+"""Comparing and dividing products of sizes, some of which may be `jax.export` symbols.
+
+Each question has three answers: yes, no, or a ShapeError naming the constraint that settles it.
+"""
+
+import re
+from collections.abc import Iterable
+from math import gcd, isqrt, prod
+
+from .errors import ShapeError
+
+
+def is_symbolic(size: object) -> bool:
+    return hasattr(type(size), "dimension_as_value") and hasattr(size, "scope")
+
+
+def surely_less(left: int, right: int) -> bool:
+    try:
+        return left < right
+    except Exception:  # JAX's InconclusiveDimensionOperation, which this layer cannot import
+        return False
+
+
+def undecided(question: str, constraint: str) -> ShapeError:
+    return ShapeError(
+        f"cannot decide whether {question}. If that always holds, say so: "
+        f'jax.export.symbolic_shape(..., constraints=["{constraint}"]).'
+    )
+
+
+def same_count(left: Iterable[int], right: Iterable[int]) -> bool:
+    """Whether two products are equal."""
+    left, right = list(left), list(right)
+    if prod(left) == prod(right):
+        return True
+    if not any(map(is_symbolic, left + right)):
+        return False
+    a, b = _lowest_terms(left, right)
+    if a == b:
+        return True
+    if surely_less(a, b) or surely_less(b, a) or _never_divides(a, b) or _never_divides(b, a):
+        return False
+    raise undecided(f"{a} equals {b}", _equality_constraint(a, b))
+
+
+def same_shape(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
+    if left == right or len(left) != len(right):
+        return left == right
+    return all(same_count([a], [b]) for a, b in zip(left, right, strict=True))
+
+
+def exact_quotient(dividend: Iterable[int], divisor: Iterable[int]) -> int | None:
+    """One product over another that is not 0, or None if that leaves a remainder."""
+    a, b = _lowest_terms(list(dividend), list(divisor))
+    quotient, remainder = divmod(a, b)
+    if remainder == 0:
+        return quotient
+    if not is_symbolic(remainder) or (surely_less(0, a) and surely_less(a, b)):
+        return None
+    raise undecided(f"{a} is a multiple of {b}", f"mod({a}, {b}) == 0")
+
+
+def _equality_constraint(a: int, b: int) -> str:
+    """`a == b`, with the single term on the left that JAX asks for."""
+    text = min(str(a - b), str(b - a), key=lambda text: text.startswith("-"))
+
+    def flipped(sign: re.Match[str]) -> str:
+        nested = text.count("(", 0, sign.start()) > text.count(")", 0, sign.start())
+        return sign.group() if nested else {" + ": "\n- ", " - ": "\n+ "}[sign.group()]
+
+    term, *others = re.sub(" [+-] ", flipped, text).split("\n")
+    return f"{term} == {' '.join(others).removeprefix('+ ') or 0}"
+
+
+def _lowest_terms(left: list[int], right: list[int]) -> tuple[int, int]:
+    """Cancel factor by factor: JAX knows `t % 4 == 0` from a constraint, but not `8*t % 32`."""
+    if prod(left) == 0 or prod(right) == 0:
+        return prod(left), prod(right)
+    left, right = _with_one_integer(left), _with_one_integer(right)
+    for i in range(len(left)):
+        for j in range(len(right)):
+            common = _common_factor(left[i], right[j])
+            left[i], right[j] = left[i] // common, right[j] // common
+    return prod(left), prod(right)
+
+
+def _with_one_integer(sizes: list[int]) -> list[int]:
+    return [prod(size for size in sizes if not is_symbolic(size)), *filter(is_symbolic, sizes)]
+
+
+def _common_factor(a: int, b: int) -> int:
+    if not is_symbolic(a):
+        a, b = b, a
+    if not is_symbolic(a):
+        return gcd(a, b)
+    candidates = [a, b] if is_symbolic(b) else _divisors(b)
+    return next((factor for factor in candidates if a % factor == 0 and b % factor == 0), 1)
+
+
+def _divisors(number: int) -> list[int]:
+    """Largest first. The search is cut short so that an absurd size cannot stall it."""
+    small = [d for d in range(1, min(isqrt(number), 4096) + 1) if number % d == 0]
+    return [number // d for d in small] + small[::-1]
+
+
+def _never_divides(multiple: int, other: int) -> bool:
+    """Whether a small prime always divides one side and never the other, as in 2*t against 3."""
+    return any(
+        multiple % prime == 0 and not is_symbolic(other % prime) and other % prime != 0
+        for prime in (2, 3, 5, 7)
+    )

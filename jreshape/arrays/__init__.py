@@ -1,0 +1,1 @@
+"""Running plans on JAX and NumPy arrays."""

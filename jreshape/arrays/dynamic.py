@@ -1,0 +1,186 @@
+"""`reshape_dynamic`: a reshape whose target is a tensor."""
+
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..algebra.admit import ShapeLike, Sizes, admit_choice
+from ..algebra.errors import ShapeError
+from ..algebra.symbolic import is_symbolic
+from . import planning
+from .bounded import Bounded, admit_bound
+from .inputs import Array, as_array, is_eager
+from .placement import (
+    OutSharding,
+    admit_sharding,
+    explicit_sharding,
+    layout_of,
+    must_move,
+    place,
+    resolve,
+)
+from .shape_tensors import (
+    as_tensor,
+    is_traced,
+    known_dims,
+    known_entries,
+    known_sizes,
+    raise_unless,
+    traced_dims,
+)
+
+OnError: TypeAlias = Literal["raise", "mask"]
+
+
+def reshape_dynamic(
+    x: Array | Bounded,
+    shape: Any,
+    *,
+    bound: ShapeLike | None = None,
+    on_error: OnError = "raise",
+    out_sharding: OutSharding = None,
+) -> Any:
+    """Reshape to the sizes in a rank-1 tensor of integers or whole floats. One may be -1.
+
+    Args:
+        bound: The largest size of each output axis. Without it, `shape` must be known while
+            tracing and the result is an array. With it, `shape` may be traced, `x` may be
+            `Bounded`, the result is `Bounded`, and one compilation serves every shape.
+        on_error: "mask" turns a bad shape into `valid == False` instead of an error. It needs
+            no host callback, so it can be exported.
+
+    >>> reshape = jax.jit(lambda x, shape: jrs.reshape_dynamic(x, shape, bound=(3, 4)))
+    >>> reshape(jnp.arange(1, 7), jnp.array([2, -1])).data
+    Array([[1, 2, 3, 0],
+           [4, 5, 6, 0],
+           [0, 0, 0, 0]], dtype=int32)
+    """
+    bound, on_error = admit_dynamic_options(bound, on_error)
+    if bound is None:
+        if is_traced(shape):
+            raise ShapeError(
+                "the shape is traced, and XLA needs static shapes. Either pass bound=(largest "
+                "size of each axis) and get a padded Bounded result, or make the shape known "
+                "while tracing: close over it, or pass a tuple with jax.jit(static_argnames=...)."
+            )
+        x = x.unpad() if isinstance(x, Bounded) and is_eager() else x
+        if isinstance(x, Bounded):
+            raise ShapeError("a Bounded input needs bound=... for the output too.")
+        x = as_array(x)
+        return planning.reshape(x.shape, known_sizes(shape), out_sharding=out_sharding).run(x)
+    source = _as_bounded(x)
+    checks_in_program = on_error == "raise"
+    if checks_in_program and _is_known(source, shape):
+        shape = known_dims(tuple(np.asarray(source.dims).tolist()), shape, bound)
+        checks_in_program = False
+    tensor = as_tensor(shape)
+    if tensor.shape != (len(bound),):
+        raise ShapeError(f"the shape has {tensor.size} sizes, the bound {bound} has {len(bound)}.")
+    padded = isinstance(x, Bounded)
+    return _reshape(source, tensor, bound, padded, checks_in_program, admit_sharding(out_sharding))
+
+
+def reshape_dynamic_backward(g: Array, x: Array | Bounded, shape: Any) -> Array:
+    """The handwritten gradient of `reshape_dynamic` for `x`, or for `x.data` if it is Bounded.
+
+    `g` is the gradient for the result, or for its `.data`. It is reshaped back, and what lies in
+    its padding is dropped.
+
+    >>> jrs.reshape_dynamic_backward(jnp.array([[1., 2., 9.], [3., 4., 9.]]), jnp.zeros(4), (2, 2))
+    Array([1., 2., 3., 4.], dtype=float32)
+    """
+    g, source = as_array(g), _as_bounded(x)
+    forward = reshape_dynamic(x, shape, bound=g.shape)
+    gradient = Bounded(g, forward.dims, forward.valid)
+    sharding = explicit_sharding(source.data)
+    return _reshape(gradient, source.dims, source.bound, True, False, sharding).data
+
+
+def admit_dynamic_options(bound: Any, on_error: Any) -> tuple[Sizes | None, Any]:
+    if admit_choice(on_error, "on_error", ("raise", "mask")) == "mask" and bound is None:
+        raise ShapeError('on_error="mask" needs a bound: only a Bounded result can be invalid.')
+    return None if bound is None else admit_bound(bound), on_error
+
+
+def _as_bounded(x: Any) -> Bounded:
+    if not isinstance(x, Bounded):
+        x = as_array(x)
+        return Bounded(x, as_tensor(admit_bound(x.shape)))
+    data, dims = as_array(x.data), as_array(x.dims)
+    if dims.shape != (data.ndim,) or not jnp.issubdtype(dims.dtype, jnp.integer):
+        raise ShapeError(
+            f"a Bounded with data of shape {data.shape} needs {data.ndim} integer dims, got "
+            f"{dims.dtype} of shape {dims.shape}. Map over a batched Bounded with jax.vmap."
+        )
+    admit_bound(data.shape)
+    return Bounded(data, dims, x.valid)
+
+
+def _is_known(source: Bounded, shape: Any) -> bool:
+    """Whether the host can check the shape now: the input is sound and nothing is traced."""
+    if is_traced(shape) or is_traced([source.dims, source.valid]):
+        return False
+    if any(map(is_symbolic, [*known_entries(shape), *source.bound])):
+        return False
+    dims = np.asarray(source.dims)
+    return bool(source.valid) and bool(np.all((dims >= 0) & (dims <= source.bound)))
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _reshape(
+    source: Bounded, shape: Array, bound: Sizes, padded: bool, checks: bool, out_sharding: Any
+) -> Bounded:
+    shape = lax.stop_gradient(shape)
+    source_dims = source.dims.astype(jnp.int32)
+    limits = jnp.array(source.bound, jnp.int32)
+    inside = jnp.clip(source_dims, 0, limits)
+    dims, valid = traced_dims(inside.prod(dtype=jnp.int32), shape, bound)
+    valid &= source.valid & (inside == source_dims).all()
+    if checks:
+        dims, valid = raise_unless(valid, dims, source_dims, shape, bound)
+    dims = jnp.where(valid, dims, 0)
+    flat = _flat_and_whole(source.data, out_sharding is not None)
+    data = lax.full_like(flat, 0, shape=bound)
+    if 0 not in source.bound:
+        positions = _row_major_positions(dims, bound)
+        if padded:
+            positions = _in_padded_buffer(positions, inside, source.bound)
+        values = flat.at[positions].get(mode="clip", wrap_negative_indices=False)
+        data = lax.select(Bounded(data, dims, valid).mask, values, data)
+    wanted = resolve(out_sharding, flat, bound)
+    return Bounded(data if wanted is None else place(data, wanted), dims, valid)
+
+
+def _flat_and_whole(data: Array, may_move: bool) -> Array:
+    """Any output element may come from any input element, so each device needs them all."""
+    sharding = explicit_sharding(data)
+    if sharding is None:
+        return lax.reshape(data, (data.size,))
+    split = [
+        name for names in layout_of(sharding) for name in names if sharding.mesh.shape[name] > 1
+    ]
+    if split and not may_move:
+        raise must_move(f"a bounded reshape of {data.shape}", sharding, split[0], "P()")
+    return planning.flatten(data.shape, out_sharding=jax.P()).run(data)
+
+
+def _row_major_positions(dims: Array, bound: Sizes) -> Array:
+    """For each cell of the bound, its flat position in an array of shape `dims`."""
+    positions = jnp.zeros(bound, jnp.int32)
+    for axis in range(len(bound)):
+        positions = positions * dims[axis] + lax.broadcasted_iota(jnp.int32, bound, axis)
+    return positions
+
+
+def _in_padded_buffer(positions: Array, dims: Array, bound: Sizes) -> Array:
+    """Turn flat positions in an array of shape `dims` into ones in its padded buffer."""
+    offsets, stride = jnp.zeros_like(positions), 1
+    for axis in range(len(bound) - 1, 0, -1):
+        size = jnp.maximum(dims[axis], 1)
+        offsets += lax.rem(positions, size) * stride
+        positions, stride = lax.div(positions, size), stride * bound[axis]
+    return offsets + positions * stride

@@ -1,0 +1,124 @@
+"""Reading a shape that arrives as a tensor: on the host if it is known, else in the program."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..algebra.admit import MAX_RANK, Sizes, admit_shape
+from ..algebra.errors import ShapeError, explained
+from ..algebra.inference import solve
+from ..algebra.symbolic import is_symbolic
+from .bounded import MAX_ELEMENTS, check_inside
+from .inputs import Array
+
+
+def is_traced(shape: Any) -> bool:
+    entries = shape if isinstance(shape, list | tuple) else [shape]
+    return any(isinstance(entry, jax.core.Tracer) for entry in entries)
+
+
+def known_entries(shape: Any) -> list[Any]:
+    """Python numbers, which no dtype can truncate. Whole floats become integers."""
+    if hasattr(shape, "dtype"):
+        check_tensor(shape)
+        shape = np.asarray(shape).tolist()
+    elif isinstance(shape, range):
+        shape = admit_shape(shape, "the shape tensor", -1)
+    elif not isinstance(shape, list | tuple):
+        shape = [shape]
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"the shape has more than {MAX_RANK} axes, which is jreshape's limit.")
+    entries = [entry.tolist() if hasattr(entry, "tolist") else entry for entry in shape]
+    return [int(e) if isinstance(e, float) and e.is_integer() else e for e in entries]
+
+
+def known_sizes(shape: Any) -> Sizes:
+    entries = known_entries(shape)
+    if any(isinstance(entry, float) for entry in entries):
+        raise ShapeError(f"the shape {tuple(entries)} has a size that is not a whole number.")
+    return admit_shape(entries, "the shape", -1)
+
+
+def check_tensor(shape: Array) -> None:
+    is_number = any(jnp.issubdtype(shape.dtype, kind) for kind in (jnp.integer, jnp.floating))
+    if shape.ndim != 1 or shape.size > MAX_RANK or not is_number:
+        raise ShapeError(
+            f"a shape tensor has rank 1 and up to {MAX_RANK} integers or whole floats; "
+            f"got {shape.dtype} of shape {shape.shape}."
+        )
+
+
+def known_dims(source: Sizes, shape: Any, bound: Sizes) -> Sizes:
+    """The real sizes for a known shape. Every run-time message comes from here too."""
+    with explained(
+        f"cannot reshape {source} to {tuple(known_entries(shape))} in the bound {bound}"
+    ):
+        dims = solve(source, known_sizes(shape), "the input")
+        check_inside(dims, bound)
+    return dims
+
+
+def as_tensor(shape: Any) -> Array:
+    """A tensor for `traced_dims`. A known size that int32 would cut becomes one it refuses."""
+    if isinstance(shape, jax.core.Tracer):
+        tensor: Array = shape
+    elif is_traced(shape):
+        with jax.numpy_dtype_promotion("standard"):
+            tensor = jnp.stack([e if is_traced(e) else as_tensor([e])[0] for e in shape])
+    else:
+        entries = known_entries(shape)
+        admit_shape([e for e in entries if type(e) not in (int, float)], "the shape")
+        sizes = [
+            e if is_symbolic(e) or (type(e) is int and -1 <= e <= MAX_ELEMENTS) else -2
+            for e in entries
+        ]
+        tensor = (jnp if any(map(is_symbolic, sizes)) else np).array(sizes, np.int32)
+    check_tensor(tensor)
+    return tensor
+
+
+def traced_dims(count: Array, shape: Array, bound: Sizes) -> tuple[Array, Array]:
+    """The real sizes for `count` elements, and whether the shape is valid."""
+    limits = jnp.array(bound, jnp.int32)
+    sizes = shape.astype(jnp.int32)
+    exact = (sizes.astype(shape.dtype) == shape) & ((sizes < 0) == (shape < 0))
+    wild = sizes == -1
+    # Clipped sizes multiply to at most the bound's count, so int32 cannot overflow.
+    known = jnp.where(wild, 1, jnp.clip(sizes, 0, limits)).prod(dtype=jnp.int32)
+    dims = jnp.where(wild, count // jnp.maximum(known, 1), sizes)
+    valid = (
+        (exact & (dims >= 0) & (dims <= limits)).all()
+        & (jnp.clip(dims, 0, limits).prod(dtype=jnp.int32) == count)
+        & (~wild.any() | ((wild.sum() == 1) & (known > 0)))
+    )
+    return dims, valid
+
+
+def raise_unless(
+    valid: Array, dims: Array, source: Array, shape: Array, bound: Sizes
+) -> tuple[Array, Array]:
+    """`dims` and `valid` again. They pass through the check, so XLA cannot remove it."""
+
+    def fail() -> tuple[Array, Array]:
+        kinds = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (dims, valid))
+        operands = valid, dims, source, shape
+        explain = partial(_explain, bound)
+        return jax.pure_callback(explain, kinds, *operands, vmap_method="broadcast_all")
+
+    return lax.cond(valid, lambda: (dims, valid), fail)
+
+
+def _explain(bound: Sizes, *operands: Array) -> tuple[Array, Array]:
+    """Under vmap this runs on valid shapes too, with batch axes in front."""
+    valid, dims, source, shape = map(np.asarray, operands)
+    for example in map(tuple, np.argwhere(~valid)):
+        known_dims(tuple(source[example].tolist()), shape[example], bound)
+        raise ShapeError(
+            f"cannot reshape to {tuple(shape[example].tolist())}: the Bounded input, with dims "
+            f"{tuple(source[example].tolist())}, is not valid or is past its own bound."
+        )
+    return dims, valid

@@ -1,0 +1,70 @@
+"""The layers as Flax Linen modules. They have no parameters and no state."""
+
+from typing import Any
+
+from flax import linen as nn
+
+from .arrays import layers
+
+__all__ = [
+    "BroadcastTo",
+    "CheckShape",
+    "DepthToSpace",
+    "Flatten",
+    "Rearrange",
+    "Reduce",
+    "Repeat",
+    "Reshape",
+    "ReshapeDynamic",
+    "SpaceToDepth",
+]
+
+
+class _Module(nn.Module):
+    def __init_subclass__(cls, **options: Any) -> None:
+        # Linen wraps only the methods that a class defines itself, and writes it a new __init__.
+        # It does so for the subclasses that nn.vmap, nn.scan and nn.remat make too.
+        cls.__call__ = cls.__call__  # type: ignore[method-assign]
+        super().__init_subclass__(**options)
+        if issubclass(cls, layers.PatternLayer):
+            layers.takes_sizes(cls)
+
+
+class Reshape(layers.Reshape, _Module):
+    __doc__ = layers.Reshape.__doc__
+
+
+class Flatten(layers.Flatten, _Module):
+    __doc__ = layers.Flatten.__doc__
+
+
+class BroadcastTo(layers.BroadcastTo, _Module):
+    __doc__ = layers.BroadcastTo.__doc__
+
+
+class ReshapeDynamic(layers.ReshapeDynamic, _Module):
+    __doc__ = layers.ReshapeDynamic.__doc__
+
+
+class Rearrange(layers.Rearrange, _Module):
+    __doc__ = layers.Rearrange.__doc__
+
+
+class Reduce(layers.Reduce, _Module):
+    __doc__ = layers.Reduce.__doc__
+
+
+class Repeat(layers.Repeat, _Module):
+    __doc__ = layers.Repeat.__doc__
+
+
+class CheckShape(layers.CheckShape, _Module):
+    __doc__ = layers.CheckShape.__doc__
+
+
+class SpaceToDepth(layers.SpaceToDepth, _Module):
+    __doc__ = layers.SpaceToDepth.__doc__
+
+
+class DepthToSpace(layers.DepthToSpace, _Module):
+    __doc__ = layers.DepthToSpace.__doc__

@@ -1,0 +1,58 @@
+"""The layers as Flax NNX modules. They have no parameters and no state."""
+
+from flax import nnx
+
+from .arrays import layers
+
+__all__ = [
+    "BroadcastTo",
+    "CheckShape",
+    "DepthToSpace",
+    "Flatten",
+    "Rearrange",
+    "Reduce",
+    "Repeat",
+    "Reshape",
+    "ReshapeDynamic",
+    "SpaceToDepth",
+]
+
+
+class Reshape(layers.Reshape, nnx.Module):
+    __doc__ = layers.Reshape.__doc__
+
+
+class Flatten(layers.Flatten, nnx.Module):
+    __doc__ = layers.Flatten.__doc__
+
+
+class BroadcastTo(layers.BroadcastTo, nnx.Module):
+    __doc__ = layers.BroadcastTo.__doc__
+
+
+class ReshapeDynamic(layers.ReshapeDynamic, nnx.Module):
+    __doc__ = layers.ReshapeDynamic.__doc__
+
+
+class Rearrange(layers.Rearrange, nnx.Module):
+    __doc__ = layers.Rearrange.__doc__
+
+
+class Reduce(layers.Reduce, nnx.Module):
+    __doc__ = layers.Reduce.__doc__
+
+
+class Repeat(layers.Repeat, nnx.Module):
+    __doc__ = layers.Repeat.__doc__
+
+
+class CheckShape(layers.CheckShape, nnx.Module):
+    __doc__ = layers.CheckShape.__doc__
+
+
+class SpaceToDepth(layers.SpaceToDepth, nnx.Module):
+    __doc__ = layers.SpaceToDepth.__doc__
+
+
+class DepthToSpace(layers.DepthToSpace, nnx.Module):
+    __doc__ = layers.DepthToSpace.__doc__

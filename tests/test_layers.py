@@ -1,0 +1,274 @@
+"""Every layer, in both frameworks, through every transformation."""
+
+import pickle
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jreshape as jrs
+import jreshape.linen
+import jreshape.nnx
+
+from .support import assert_same, counting, normal
+
+SHAPE = (2, 4, 2, 4)
+X = jnp.asarray(normal(SHAPE))
+
+
+def by_einops(function, *args, **sizes):
+    return lambda x: function(x, *args, **sizes)
+
+
+# Each case: how to build the layer from a framework's module, and the same thing by hand.
+CASES = {
+    "Reshape": (lambda m: m.Reshape((8, -1)), lambda x: x.reshape(len(x), 8, 4)),
+    "Reshape_checked": (
+        lambda m: m.Reshape([8], input_shape=[2, 4], order="F", names=["n"]),
+        by_einops(einops.rearrange, "... a b -> ... (b a)"),
+    ),
+    "Flatten": (lambda m: m.Flatten(), lambda x: x.reshape(len(x), 32)),
+    "Flatten_last": (lambda m: m.Flatten(last=2), lambda x: x.reshape(len(x), 4, 8)),
+    "BroadcastTo": (
+        lambda m: m.BroadcastTo((3, 4, 2, 4)),
+        lambda x: jnp.broadcast_to(x[:, None], (len(x), 3, 4, 2, 4)),
+    ),
+    "ReshapeDynamic": (lambda m: m.ReshapeDynamic(), lambda x: x.reshape(-1, 16)),
+    "Rearrange": (
+        lambda m: m.Rearrange("b (h p) w c -> b h (w p c)", p=2),
+        by_einops(einops.rearrange, "b (h p) w c -> b h (w p c)", p=2),
+    ),
+    "Repeat": (
+        lambda m: m.Repeat("b ... c -> b ... (c r)", r=2),
+        lambda x: jnp.stack([x, x], -1).reshape(len(x), 4, 2, 8),
+    ),
+    "Reduce": (lambda m: m.Reduce("b h w c -> b c", "max"), lambda x: x.max((1, 2))),
+    "CheckShape": (lambda m: m.CheckShape("b h w c", c=4), lambda x: x),
+    "SpaceToDepth": (
+        lambda m: m.SpaceToDepth(2),
+        by_einops(einops.rearrange, "b (h p) (w q) c -> b h w (p q c)", p=2, q=2),
+    ),
+    "DepthToSpace": (
+        lambda m: m.DepthToSpace(2, mode="CRD", channels="first"),
+        by_einops(einops.rearrange, "b (c p q) h w -> b c (h p) (w q)", p=2, q=2),
+    ),
+}
+SHAPE_TENSOR = jnp.array([-1.0, 16.0])
+
+frameworks = pytest.mark.parametrize("module", [jreshape.nnx, jreshape.linen], ids=["nnx", "linen"])
+cases = pytest.mark.parametrize("case", CASES)
+
+
+def as_function(layer):
+    extra = [SHAPE_TENSOR] if type(layer).__name__.endswith("ReshapeDynamic") else []
+    if isinstance(layer, nn.Module):
+        return lambda x: layer.apply({}, x, *extra)
+    return lambda x: layer(x, *extra)
+
+
+def loss(function):
+    return lambda x: jnp.sin(function(x)).sum()
+
+
+TRANSFORMATIONS = {
+    "eager": lambda f: f(X),
+    "jit": lambda f: jax.jit(f)(X),
+    "grad": lambda f: jax.jit(jax.grad(loss(f)))(X),
+    "jvp": lambda f: jax.jvp(f, (X,), (X * 2,))[1],
+    "hessian": lambda f: jax.jit(jax.hessian(loss(f)))(X),
+    "vmap": lambda f: jax.vmap(f, in_axes=1)(jnp.stack([X, -X], 1)),
+    "scan": lambda f: jax.lax.scan(lambda _, x: (None, f(x)), None, jnp.stack([X, -X]))[1],
+    "remat": lambda f: jax.jit(jax.grad(loss(jax.checkpoint(f))))(X),
+    "empty_batch": lambda f: jax.jit(f)(X[:0]),
+}
+
+
+@cases
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
+def test_transformations(case, transformation):
+    build, by_hand = CASES[case]
+    expected = transformation(by_hand)
+    for module in (jreshape.nnx, jreshape.linen):
+        result = transformation(as_function(build(module)))
+        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+@cases
+@frameworks
+def test_export_for_every_platform_with_a_symbolic_batch(case, module):
+    build, by_hand = CASES[case]
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 2, 4"), X.dtype)
+    function = jax.jit(as_function(build(module)))
+    exported = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])(spec)
+    assert_same(exported.call(X), by_hand(X))
+
+
+@cases
+@pytest.mark.parametrize("dtype", ["bool", "int4", "float8_e4m3fn", "bfloat16", "complex64"])
+def test_dtypes(case, dtype):
+    build, by_hand = CASES[case]
+    values = counting(SHAPE) % 7
+    expected = np.asarray(by_hand(values)).astype(dtype)
+    for module in (jreshape.nnx, jreshape.linen):
+        assert_same(as_function(build(module))(jnp.asarray(values.astype(dtype))), expected)
+
+
+@cases
+@frameworks
+def test_key_arrays_and_weak_types(case, module):
+    build, by_hand = CASES[case]
+    function = as_function(build(module))
+    weak = jnp.full(SHAPE, 1.0)
+    stays_weak = case != "Reduce"  # as with every reduction in JAX
+    assert function(weak).weak_type == jax.jit(function)(weak).weak_type == stays_weak
+    if case != "Reduce":  # keys have no order
+        keys = jax.random.split(jax.random.key(0), SHAPE)
+        expected = by_hand(jax.random.key_data(keys)[..., 1])
+        assert_same(jax.random.key_data(function(keys))[..., 1], expected)
+
+
+@cases
+@frameworks
+def test_pickling(case, module):
+    build, by_hand = CASES[case]
+    layer = build(module)
+    as_function(layer)(X)
+    assert_same(as_function(pickle.loads(pickle.dumps(layer)))(X), by_hand(X))
+
+
+@cases
+def test_nnx_layers_have_no_state_and_equal_graphdefs(case):
+    build, by_hand = CASES[case]
+    graphdef, state = nnx.split(build(jreshape.nnx))
+    assert not jax.tree.leaves(state)
+    assert {graphdef: "found"}[nnx.graphdef(build(jreshape.nnx))] == "found"
+    assert_same(as_function(nnx.merge(graphdef, state))(X), by_hand(X))
+
+
+@cases
+def test_linen_layers_are_equal_and_survive_lifting(case):
+    build, by_hand = CASES[case]
+    assert {build(jreshape.linen): "found"}[build(jreshape.linen)] == "found"
+
+    class Lifted:
+        def __getattr__(self, name):
+            return nn.remat(getattr(jreshape.linen, name))
+
+    if case != "ReshapeDynamic":  # remat would trace its shape
+        assert_same(as_function(build(Lifted()))(X), by_hand(X))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case != "ReshapeDynamic"])
+def test_sequential_and_tabulate(case):
+    build, by_hand = CASES[case]
+    name, output = case.split("_")[0], ",".join(map(str, by_hand(X).shape))
+    plain = {"console_kwargs": {"force_terminal": False, "width": 200}}
+    model = nnx.Sequential(build(jreshape.nnx), jnp.negative)
+    assert_same(nnx.jit(lambda model, x: model(x))(model, X), -by_hand(X))
+    linen = nn.Sequential([build(jreshape.linen), jnp.negative])
+    assert_same(linen.apply({}, X), -by_hand(X))
+    for table in (nnx.tabulate(model, X, **plain), linen.tabulate(jax.random.key(0), X, **plain)):
+        assert any(name in row and output in row for row in table.splitlines())
+
+
+def test_a_bounded_layer_in_sequential_and_tabulate():
+    arguments = X, jnp.array([-1, 16])
+    model = nnx.Sequential(jreshape.nnx.ReshapeDynamic(bound=[5, 16]), lambda padded: padded.data)
+    linen = nn.Sequential([jreshape.linen.ReshapeDynamic((5, 16)), lambda padded: padded.data])
+    for result in (jax.jit(model)(*arguments), jax.jit(linen.apply)({}, *arguments)):
+        assert_same(result[:4], X.reshape(4, 16))
+    assert "5,16" in nnx.tabulate(model, *arguments)
+    assert "5,16" in linen.tabulate(jax.random.key(0), *arguments)
+
+
+def test_spelling_does_not_cause_a_retrace():
+    def variants(m):
+        yield m.Reshape((6,)), m.Reshape(np.int64(6)), m.Reshape((2, 3))
+        pattern = "(a b) -> a b"
+        yield (
+            m.Rearrange(pattern, a=2, b=3),
+            m.Rearrange(pattern, b=3, a=2),
+            m.Rearrange(pattern, a=3),
+        )
+
+    for first, same, other in variants(jreshape.linen):
+        assert first == same != other
+    for layers in variants(jreshape.nnx):
+        first, same, other = map(nnx.graphdef, layers)
+        assert first == same != other
+
+
+@frameworks
+def test_trailing_axes_are_right_with_any_batch(module):
+    for layer in (module.Reshape((8,), input_shape=(2, 4)), module.Flatten(last=2)):
+        function = as_function(layer)
+        assert_same(jax.vmap(jax.vmap(function))(X), function(X))
+
+
+@frameworks
+def test_a_layer_gives_its_plan(module):
+    layer = module.Reshape((8, 4), names=("rows", "columns"))
+    assert layer.output_shape == (8, 4)
+    assert str(layer.plan(SHAPE)) == "reshape (2, 4, 2, 4) -> (2, rows=8, columns=4)"
+    assert_same(layer.plan(SHAPE).inverse(as_function(layer)(X)), X)
+    assert module.Flatten().plan((5,)).output_shape == (5, 1)
+
+
+@frameworks
+def test_an_axis_may_share_a_name_with_a_setting(module):
+    layer = module.Rearrange("(pattern sizes) -> sizes pattern", pattern=2, sizes=3)
+    assert as_function(layer)(jnp.zeros(6)).shape == (3, 2)
+
+
+def test_linen_keeps_its_name_keyword():
+    assert jreshape.linen.Reduce("a b -> a", reduction="sum", name="pool", b=2).name == "pool"
+
+
+@frameworks
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda m: m.Reshape((5,), input_shape=(2, 3)), "6 elements, the target has 5"),
+        (lambda m: m.Reshape((-1, -1)), "only one"),
+        (lambda m: m.Reshape((-1, 0)), "beside a 0"),
+        (lambda m: m.Reshape((-2,)), "at least -1"),
+        (lambda m: m.Reshape((4.0,)), "float"),
+        (lambda m: m.Reshape((4,), order="K"), "order"),
+        (lambda m: m.Reshape((4,), batch_dims=-1), "batch_dims"),
+        (lambda m: m.Reshape((4,), names=("a", "b")), "names needs"),
+        (lambda m: m.Flatten(last=0), "at least 1"),
+        (lambda m: m.Flatten(out_sharding="x"), "PartitionSpec"),
+        (lambda m: m.BroadcastTo((-1,)), "at least 0"),
+        (lambda m: m.Rearrange("a b -> a"), "left side only"),
+        (lambda m: m.Rearrange("a -> a", b=2), "names no axis"),
+        (lambda m: m.Repeat("a -> a r"), "needs a size"),
+        (lambda m: m.Reduce("a ->", "median"), "reduction must be"),
+        (lambda m: m.CheckShape("a (b"), "never closed"),
+        (lambda m: m.SpaceToDepth(2, mode="RCD"), "mode"),
+        (lambda m: m.ReshapeDynamic(on_error="mask"), "needs a bound"),
+    ],
+)
+def test_refusals_at_construction(module, build, message):
+    with pytest.raises(jrs.ShapeError, match=message):
+        build(module)
+
+
+@frameworks
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda m: m.Reshape((8,), input_shape=(4, 2)), r"does not end in \(4, 2\)"),
+        (lambda m: m.Reshape((7,), names=["pixels"]), "pixels"),
+        (lambda m: m.Reshape((1,), batch_dims=5), "below batch_dims=5"),
+        (lambda m: m.Flatten(last=5), "rank of at least 5"),
+        (lambda m: m.BroadcastTo((4, 3, 4)), "axis -2"),
+        (lambda m: m.CheckShape("b h w c", c=3), "c=3"),
+    ],
+)
+def test_refusals_at_the_call(module, build, message):
+    with pytest.raises(jrs.ShapeError, match=message):
+        as_function(build(module))(X)
