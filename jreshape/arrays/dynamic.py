@@ -10,7 +10,6 @@ from jax import lax
 
 from ..algebra.admit import ShapeLike, Sizes, admit_choice
 from ..algebra.errors import ShapeError
-from ..algebra.symbolic import is_symbolic
 from . import planning
 from .bounded import Bounded, admit_bound
 from .inputs import Array, as_array, is_eager
@@ -27,7 +26,6 @@ from .shape_tensors import (
     as_tensor,
     is_traced,
     known_dims,
-    known_entries,
     known_sizes,
     raise_unless,
     traced_dims,
@@ -72,16 +70,25 @@ def reshape_dynamic(
             raise ShapeError("a Bounded input needs bound=... for the output too.")
         x = as_array(x)
         return planning.reshape(x.shape, known_sizes(shape), out_sharding=out_sharding).run(x)
-    source = _as_bounded(x)
-    checks_in_program = on_error == "raise"
-    if checks_in_program and _is_known(source, shape):
-        shape = known_dims(tuple(np.asarray(source.dims).tolist()), shape, bound)
-        checks_in_program = False
-    tensor = as_tensor(shape)
+    source, tensor = _as_bounded(x), as_tensor(shape)
     if tensor.shape != (len(bound),):
         raise ShapeError(f"the shape has {tensor.size} sizes, the bound {bound} has {len(bound)}.")
+    checks = on_error == "raise"
+    source_dims = _known_source_dims(source)
+    if not is_traced(tensor) and (checks or source_dims is not None):
+        try:
+            dims = known_dims(source_dims, shape, bound)
+        except ShapeError:
+            if checks:
+                raise
+            dims = None
+        checks = source_dims is None  # else the host has settled it
+        if not checks and isinstance(source.data, np.ndarray) and out_sharding is None:
+            if dims is None:
+                return Bounded(np.zeros(bound, source.data.dtype), np.zeros_like(tensor), np.False_)
+            return Bounded.pad(source.unpad().reshape(dims), bound)
     padded = isinstance(x, Bounded)
-    return _reshape(source, tensor, bound, padded, checks_in_program, admit_sharding(out_sharding))
+    return _reshape(source, tensor, bound, padded, checks, admit_sharding(out_sharding))
 
 
 def reshape_dynamic_backward(g: Array, x: Array | Bounded, shape: Any) -> Array:
@@ -97,7 +104,9 @@ def reshape_dynamic_backward(g: Array, x: Array | Bounded, shape: Any) -> Array:
     forward = reshape_dynamic(x, shape, bound=g.shape)
     gradient = Bounded(g, forward.dims, forward.valid)
     sharding = explicit_sharding(source.data)
-    return _reshape(gradient, source.dims, source.bound, True, False, sharding).data
+    return reshape_dynamic(
+        gradient, source.dims, bound=source.bound, on_error="mask", out_sharding=sharding
+    ).data
 
 
 def admit_dynamic_options(bound: Any, on_error: Any) -> tuple[Sizes | None, Any]:
@@ -120,14 +129,12 @@ def _as_bounded(x: Any) -> Bounded:
     return Bounded(data, dims, x.valid)
 
 
-def _is_known(source: Bounded, shape: Any) -> bool:
-    """Whether the host can check the shape now: the input is sound and nothing is traced."""
-    if is_traced(shape) or is_traced([source.dims, source.valid]):
-        return False
-    if any(map(is_symbolic, [*known_entries(shape), *source.bound])):
-        return False
+def _known_source_dims(source: Bounded) -> Sizes | None:
+    """The input's real sizes, if the host knows them and they are sound."""
+    if is_traced([source.dims, source.valid]) or not source.valid:
+        return None
     dims = np.asarray(source.dims)
-    return bool(source.valid) and bool(np.all((dims >= 0) & (dims <= source.bound)))
+    return tuple(dims.tolist()) if np.all((dims >= 0) & (dims <= source.bound)) else None
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -144,13 +151,13 @@ def _reshape(
         dims, valid = raise_unless(valid, dims, source_dims, shape, bound)
     dims = jnp.where(valid, dims, 0)
     flat = _flat_and_whole(source.data, out_sharding is not None)
-    data = lax.full_like(flat, 0, shape=bound)
-    if 0 not in source.bound:
-        positions = _row_major_positions(dims, bound)
-        if padded:
-            positions = _in_padded_buffer(positions, inside, source.bound)
-        values = flat.at[positions].get(mode="clip", wrap_negative_indices=False)
-        data = lax.select(Bounded(data, dims, valid).mask, values, data)
+    if flat.size == 0:  # an opaque zero to read, or XLA would fold the result and drop the check
+        flat = lax.optimization_barrier(lax.full_like(flat, 0, shape=(1,)))
+    positions = _row_major_positions(dims, bound)
+    if padded:
+        positions = _in_padded_buffer(positions, inside, source.bound)
+    values = flat.at[positions].get(mode="clip", wrap_negative_indices=False)
+    data = lax.select(Bounded(values, dims, valid).mask, values, lax.full_like(values, 0))
     wanted = resolve(out_sharding, flat, bound)
     return Bounded(data if wanted is None else place(data, wanted), dims, valid)
 

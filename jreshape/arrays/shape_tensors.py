@@ -10,7 +10,7 @@ from jax import lax
 
 from ..algebra.admit import MAX_RANK, Sizes, admit_shape
 from ..algebra.errors import ShapeError, explained
-from ..algebra.inference import solve
+from ..algebra.inference import check_wildcard, solve
 from ..algebra.symbolic import is_symbolic
 from .bounded import MAX_ELEMENTS, check_inside
 from .inputs import Array
@@ -52,12 +52,16 @@ def check_tensor(shape: Array) -> None:
         )
 
 
-def known_dims(source: Sizes, shape: Any, bound: Sizes) -> Sizes:
-    """The real sizes for a known shape. Every run-time message comes from here too."""
-    with explained(
-        f"cannot reshape {source} to {tuple(known_entries(shape))} in the bound {bound}"
-    ):
-        dims = solve(source, known_sizes(shape), "the input")
+def known_dims(source: Sizes | None, shape: Any, bound: Sizes) -> Sizes:
+    """The real sizes for a known shape. Every run-time message comes from here too.
+
+    With no `source`, the count is left unchecked and a -1 stays.
+    """
+    origin = "" if source is None else f" {source}"
+    with explained(f"cannot reshape{origin} to {tuple(known_entries(shape))} in the bound {bound}"):
+        dims = known_sizes(shape)
+        check_wildcard(dims)
+        dims = dims if source is None else solve(source, dims, "the input")
         check_inside(dims, bound)
     return dims
 
