@@ -31,7 +31,7 @@ def apply(plan: "Plan", g: Array, x: Array | None, out_sharding: OutSharding) ->
 
 def _rule(plan: "Plan", g: Array, x: Array | None, out_sharding: OutSharding) -> Array:
     gradient = _RULES[str(plan.reduction)](replace(plan, out_sharding=None), g, x)
-    wanted = resolve(out_sharding, gradient, plan.input_shape)
+    wanted = resolve(out_sharding, plan.input_shape, gradient)
     return gradient if wanted is None else place(gradient, wanted)
 
 

@@ -18,6 +18,7 @@ from .placement import (
     admit_sharding,
     explicit_sharding,
     layout_of,
+    mesh_of,
     must_move,
     place,
     resolve,
@@ -148,7 +149,7 @@ def _reshape(
     dims, valid = traced_dims(inside.prod(dtype=jnp.int32), shape, bound)
     valid &= source.valid & (inside == source_dims).all()
     if checks:
-        dims, valid = raise_unless(valid, dims, source_dims, shape, bound)
+        valid = raise_unless(valid, source_dims, shape, bound, mesh_of(valid, source.data))
     dims = jnp.where(valid, dims, 0)
     flat = _flat_and_whole(source.data, out_sharding is not None)
     if flat.size == 0:  # an opaque zero to read, or XLA would fold the result and drop the check
@@ -158,7 +159,7 @@ def _reshape(
         positions = _in_padded_buffer(positions, inside, source.bound)
     values = flat.at[positions].get(mode="clip", wrap_negative_indices=False)
     data = lax.select(Bounded(values, dims, valid).mask, values, lax.full_like(values, 0))
-    wanted = resolve(out_sharding, flat, bound)
+    wanted = resolve(out_sharding, bound, flat)
     return Bounded(data if wanted is None else place(data, wanted), dims, valid)
 
 

@@ -30,6 +30,6 @@ def executable(plan: "Plan") -> Callable[[Array], jax.Array]:
         if getattr(getattr(x, "sharding", None), "mesh", None) == wanted.mesh:
             return compiled(x)
         # One executable cannot span two sets of devices.
-        return jax.device_put(unplaced.run(x), resolve(wanted, x, unplaced.output_shape))
+        return jax.device_put(unplaced.run(x), resolve(wanted, unplaced.output_shape))
 
     return run

@@ -48,7 +48,7 @@ def run_numpy(plan: "Plan", x: np.ndarray) -> np.ndarray:
 
 def run_jax(plan: "Plan", x: Array) -> jax.Array:
     start = explicit_sharding(x)
-    wanted = resolve(plan.out_sharding, x, plan.output_shape)
+    wanted = resolve(plan.out_sharding, plan.output_shape, x)
     with jax.named_scope(SCOPE_PREFIX + plan.description):
         for operation in plan.program:
             if type(operation) is Reshape:

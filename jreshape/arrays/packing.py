@@ -82,8 +82,7 @@ def _join(
 ) -> jax.Array:
     shapes = [_merged(x.shape, axis, part) for x, part in zip(arrays, parts, strict=True)]
     shape = (*shapes[0][:axis], sum(map(prod, parts)), *shapes[0][axis + 1 :])
-    on_mesh = next((x for x in arrays if not jax.typeof(x).sharding.mesh.empty), arrays[0])
-    wanted = resolve(out_sharding, on_mesh, shape)
+    wanted = resolve(out_sharding, shape, *arrays)
     # The joined axis may be sharded as asked only once it is whole.
     common = wanted and with_layout(wanted, _cleared(layout_of(wanted), axis))
     flat = [
@@ -97,7 +96,7 @@ def _join(
 
 
 def _cut(x: Array, axis: int, parts: Sequence[Sizes], out_sharding: OutSharding) -> list[jax.Array]:
-    if (wanted := resolve(out_sharding, x, x.shape)) is not None:
+    if (wanted := resolve(out_sharding, x.shape, x)) is not None:
         x = place(x, wanted)
     if len(parts) > 1:
         _refuse_sharded(f"unpacking {x.shape}", x, axis)

@@ -30,6 +30,12 @@ def explicit_sharding(x: Any) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
+def mesh_of(*arrays: Any) -> Any:
+    """The mesh of the first array that is on one, or else the current one, which may be empty."""
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
 def layout_of(sharding: NamedSharding) -> Layout:
     return tuple(
         entry if isinstance(entry, tuple) else (entry,) * (entry is not None)
@@ -46,15 +52,14 @@ def restricted(sharding: NamedSharding, mesh_axes: Sequence[Hashable]) -> NamedS
     return with_layout(sharding, layout)
 
 
-def resolve(out_sharding: OutSharding, x: Any, shape: Sizes) -> NamedSharding | None:
-    """What was asked for, on the mesh of `x` or else the current one, if it fits `shape`."""
+def resolve(out_sharding: OutSharding, shape: Sizes, *arrays: Any) -> NamedSharding | None:
+    """What was asked for, on the arrays' mesh, if it fits `shape`."""
     if out_sharding is None:
         return None
     if isinstance(out_sharding, NamedSharding):
         mesh, spec = out_sharding.mesh, out_sharding.spec
     else:
-        mesh, spec = jax.typeof(x).sharding.mesh, out_sharding
-        mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+        mesh, spec = mesh_of(*arrays), out_sharding
     if mesh.empty:
         raise ShardingError(
             f"out_sharding={spec} needs a mesh, and the input is on none. "

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from ..algebra.admit import MAX_RANK, Sizes, admit_shape
 from ..algebra.errors import ShapeError, explained
@@ -14,6 +15,7 @@ from ..algebra.inference import check_wildcard, solve
 from ..algebra.symbolic import is_symbolic
 from .bounded import MAX_ELEMENTS, check_inside
 from .inputs import Array
+from .placement import place
 
 
 def is_traced(shape: Any) -> bool:
@@ -102,27 +104,37 @@ def traced_dims(count: Array, shape: Array, bound: Sizes) -> tuple[Array, Array]
     return dims, valid
 
 
-def raise_unless(
-    valid: Array, dims: Array, source: Array, shape: Array, bound: Sizes
-) -> tuple[Array, Array]:
-    """`dims` and `valid` again. They pass through the check, so XLA cannot remove it."""
+def raise_unless(valid: Array, source: Array, shape: Array, bound: Sizes, mesh: Any) -> Array:
+    """`valid` again. It passes through the check, so XLA cannot remove that."""
 
-    def fail() -> tuple[Array, Array]:
-        kinds = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (dims, valid))
-        operands = valid, dims, source, shape
+    def ask_host(valid: Array, *sizes: Array) -> Array:
         explain = partial(_explain, bound)
-        return jax.pure_callback(explain, kinds, *operands, vmap_method="broadcast_all")
+        if mesh.empty:
+            return jax.pure_callback(explain, jax.ShapeDtypeStruct((), bool), valid, *sizes)
+        # A pure callback runs on one device, and the others would wait for it after it raised.
+        whole = (place(x, jax.NamedSharding(mesh, jax.P())) for x in (valid, *sizes))
+        jax.debug.callback(explain, *whole, partitioned=True)
+        return valid.all()
 
-    return lax.cond(valid, lambda: (dims, valid), fail)
+    @custom_vmap
+    def check(valid: Array, *sizes: Array) -> Array:
+        return valid & lax.cond(valid.all(), valid.all, partial(ask_host, valid, *sizes))
+
+    @check.def_vmap
+    def check_all(count: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
+        """One decision for the batch: a mapped `cond` would always run both branches."""
+        pairs = zip(operands, batched, strict=True)
+        return check(*(x if mapped else lax.broadcast(x, (count,)) for x, mapped in pairs)), True
+
+    return check(valid, source, shape)
 
 
-def _explain(bound: Sizes, *operands: Array) -> tuple[Array, Array]:
-    """Under vmap this runs on valid shapes too, with batch axes in front."""
-    valid, dims, source, shape = map(np.asarray, operands)
-    for example in map(tuple, np.argwhere(~valid)):
-        known_dims(tuple(source[example].tolist()), shape[example], bound)
-        raise ShapeError(
-            f"cannot reshape to {tuple(shape[example].tolist())}: the Bounded input, with dims "
-            f"{tuple(source[example].tolist())}, is not valid or is past its own bound."
-        )
-    return dims, valid
+def _explain(bound: Sizes, *operands: Array) -> Array:
+    """Raise for the first bad example. Under vmap the operands have batch axes in front."""
+    valid, source, shape = map(np.asarray, operands)
+    example = np.unravel_index(valid.argmin(), valid.shape)
+    known_dims(tuple(source[example].tolist()), shape[example], bound)
+    raise ShapeError(
+        f"cannot reshape to {tuple(shape[example].tolist())}: the Bounded input, with dims "
+        f"{tuple(source[example].tolist())}, is not valid or is past its own bound."
+    )

@@ -229,10 +229,11 @@ def test_an_unsound_input_is_not_passed_on_as_valid():
 def test_a_valid_shape_does_not_reach_the_host(monkeypatch):
     visits = []
     monkeypatch.setattr(
-        shape_tensors, "_explain", lambda _, valid, dims, *rest: visits.append(1) or (dims, valid)
+        shape_tensors, "_explain", lambda _, valid, *rest: visits.append(1) or np.False_
     )
     function = jax.jit(lambda shape: jrs.reshape_dynamic(X, shape, bound=(7, 9)).data)
     function(jnp.array([4, 6])).block_until_ready()
+    jax.vmap(function)(jnp.array([[4, 6], [3, 8]])).block_until_ready()
     assert visits == []
     function(jnp.array([5, 5])).block_until_ready()
     assert visits == [1]

@@ -166,7 +166,8 @@ def test_inside_shard_map(manual):
     with jax.set_mesh(mesh_of()):
         mapped = jax.shard_map(patchify, in_specs=spec, out_specs=spec, axis_names=manual)
         assert_same(jax.jit(mapped)(x), patchify_by_hand(np.asarray(x)))
-        assert collectives(mapped, x) == []
+        doubled = jax.shard_map(lambda x: 2 * x, in_specs=spec, out_specs=spec, axis_names=manual)
+        assert collectives(mapped, x) == collectives(doubled, x)
 
 
 @pytest.mark.parametrize("spec", [("x",), (("x", "y"),), ("x", None, "y")])
@@ -302,3 +303,36 @@ def test_two_real_processes():
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda rank: run_python(script, port, rank), range(2)))
     assert all("checked 2 of 4 shards" in output for output in outputs)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_every_device_raises_for_one_bad_run_time_shape(kind):
+    mesh = mesh_of((4,), (kind,))
+    x = put((4, 24), "x", mesh=mesh)
+
+    def total(x, shape):
+        return jrs.reshape_dynamic(x, shape, bound=(6, 8)).data.sum()
+
+    def per_device(x, shapes):
+        return total(x[0], shapes[0])[None]
+
+    for function in (
+        jax.vmap(total),
+        jax.grad(lambda x, shapes: jax.vmap(total)(x, shapes).sum()),
+        jax.shard_map(per_device, mesh=mesh, in_specs=P("x"), out_specs=P("x")),
+    ):
+        good, bad = (
+            jax.device_put(np.array([[4, 6], [3, 8], third, [-1, 6]]), x.sharding)
+            for third in ([6, 4], [5, 5])
+        )
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"to \(5, 5\)"):
+            jax.jit(function)(x, bad).block_until_ready()
+        assert float(jax.jit(function)(x, good).sum()) in (x.size, np.asarray(x).sum())
+
+
+def test_check_backward_and_keys_on_a_mesh():
+    x = put((4, 8, 4, 3), "x", "y")
+    plan = jrs.plan.rearrange(x.shape, PATCHIFY, p=2, q=2)
+    assert jrs.check_backward(plan, plan.backward, x) == 0
+    keys = jax.device_put(jax.random.split(jax.random.key(0), 8), NamedSharding(mesh_of(), P("x")))
+    assert has_spec(jrs.rearrange(keys, "(a b) -> b a", b=2), None, "x")
