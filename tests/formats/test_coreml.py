@@ -1,0 +1,206 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from coremltools.models import MLModel, datatypes, utils
+from coremltools.models.neural_network import NeuralNetworkBuilder
+from coremltools.proto.Model_pb2 import Model
+from coremltools.proto.NeuralNetwork_pb2 import NeuralNetworkLayer
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import jreshape as jrs
+from jreshape import coreml
+from jreshape.nnx import ReshapeDynamic
+from tests.support import assert_same, counting, normal, patterns
+
+DYNAMIC_BYTES = bytes.fromhex("0a01721201781201731a0179ca4700")
+X = counting((2, 3, 4))
+IMAGE = counting((2, 2, 3)) + 1
+SEQUENCE = counting((2, 3, 4, 5, 6))
+
+
+def layer(kind, inputs="x", **params):
+    return NeuralNetworkLayer(name="it", input=inputs.split(), output=["y"], **{kind: params})
+
+
+def builder(exact=True, **inputs):
+    features = [(name, datatypes.Array(*shape)) for name, shape in inputs.items()]
+    return NeuralNetworkBuilder(features, [("y", None)], disable_rank5_shape_mapping=exact)
+
+
+def each_batch_entry(function):
+    return np.stack([function(SEQUENCE[:, b]) for b in range(3)], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("message", "inputs", "expected"),
+    [
+        (layer("reshapeDynamic", "x s"), [X, np.array([-1.0, 6.0])], X.reshape(4, 6)),
+        (layer("reshapeStatic", targetShape=[2, -1]), [X], X.reshape(2, 12)),
+        (layer("reshapeLike", "x z"), [X, np.zeros((3, 8))], X.reshape(3, 8)),
+        (layer("rankPreservingReshape", targetShape=[0, -1, 2]), [X], X.reshape(2, 6, 2)),
+        (layer("reshape", targetShape=[3, 2, 2]), [IMAGE], IMAGE.reshape(3, 2, 2)),
+        (
+            layer("reshape", targetShape=[3, 2, 2], mode=1),
+            [IMAGE],
+            np.float32([[[1, 8], [4, 11]], [[7, 3], [10, 6]], [[2, 9], [5, 12]]]),
+        ),
+        (layer("reshape", targetShape=[6, 5, 4]), [SEQUENCE], SEQUENCE.reshape(2, 3, 6, 5, 4)),
+        (
+            layer("reshape", targetShape=[4, 2, 5, 6]),
+            [SEQUENCE],
+            each_batch_entry(lambda x: x.reshape(4, 2, 5, 6)),
+        ),
+        (layer("reshape", targetShape=[2, 1, 2, 3]), [IMAGE], IMAGE.reshape(2, 1, 1, 2, 3)),
+        (layer("flatten"), [IMAGE], IMAGE.reshape(12, 1, 1)),
+        (
+            layer("flatten", mode=1),
+            [IMAGE],
+            np.float32([1, 7, 2, 8, 3, 9, 4, 10, 5, 11, 6, 12])[:, None, None],
+        ),
+        (layer("flattenTo2D"), [X], X.reshape(1, 24)),
+        (layer("flattenTo2D", axis=-1), [X], X.reshape(6, 4)),
+        (layer("flattenTo2D", axis=3), [X], X.reshape(24, 1)),
+        (layer("squeeze", axes=[0, -1]), [counting((1, 3, 1))], counting((3,))),
+        (layer("squeeze", squeezeAll=True), [counting((1, 1))], counting((1,))),
+        (layer("expandDims", axes=[0, -1]), [X], X[None, ..., None]),
+        (layer("transpose", axes=[2, 0, 1]), [X], X.transpose(2, 0, 1)),
+        (layer("permute", axis=[0, 3, 1, 2]), [X], X.transpose(2, 0, 1)),
+        (
+            layer("permute", axis=[2, 0, 3, 1]),
+            [SEQUENCE],
+            each_batch_entry(lambda x: x.transpose(2, 0, 3, 1)),
+        ),
+        (layer("getShape"), [X], np.array([2, 3, 4])),
+        (layer("broadcastToStatic", targetShape=[2, 2, 3, 4]), [X], np.stack([X, X])),
+        (layer("broadcastToLike", "x z"), [X, np.zeros((2, 2, 3, 4))], np.stack([X, X])),
+        (layer("broadcastToDynamic", "x s"), [X, np.float32([2, 2, 3, 4])], np.stack([X, X])),
+        (layer("reduceMax", axes=[-1, 0]), [X], X.max((0, 2))),
+        (layer("reduceSum", reduceAll=True), [X], X.sum()[None]),
+    ],
+    ids=lambda value: value.WhichOneof("layer") if hasattr(value, "WhichOneof") else "",
+)
+def test_layers(message, inputs, expected):
+    function, (x, *rest) = coreml.from_layer(message), inputs
+    assert_same(function(*inputs), expected)
+    np.testing.assert_array_equal(jax.jit(lambda x: function(x, *rest))(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "inputs", "error"),
+    [
+        (layer("reshapeDynamic"), [X], "needs 2 inputs and 1 output, and has 1 and 1"),
+        (layer("reshapeDynamic", "x s"), [X], "takes 2 inputs"),
+        (layer("reshapeDynamic", "x s"), [X, [1.5, 16]], "must be an integer"),
+        (layer("reshapeStatic"), [X], "targetShape is empty"),
+        (layer("reshapeStatic", targetShape=[0, 12]), [X], "24 elements, the target has 0"),
+        (layer("rankPreservingReshape", targetShape=[0, -1]), [X], "changes the rank"),
+        (layer("reshape", targetShape=[24]), [X], "3 or 4 entries"),
+        (layer("flatten"), [X[0]], r"\(..., C, H, W\)"),
+        (layer("flatten", mode=5), [X], "its mode, 5"),
+        (layer("squeeze"), [X], "axes is empty"),
+        (layer("squeeze", axes=[0]), [X], "it is not 1"),
+        (layer("expandDims", axes=[0, -5]), [X], "must be distinct"),
+        (layer("transpose", axes=[0, 0, 1]), [X], "not a permutation"),
+        (layer("permute", axis=[0, 1, 2]), [X], "not a permutation"),
+        (layer("broadcastToStatic", targetShape=[1]), [X], "broadcast"),
+        (layer("softmax"), [X], "softmax layer 'it'.*not supported"),
+    ],
+)
+def test_bad_layers(message, inputs, error):
+    with pytest.raises(jrs.ShapeError, match=f"(?s){error}") as raised:
+        coreml.from_layer(message)(*inputs)
+    assert "layer 'it'" in str(raised.value)
+
+
+@pytest.mark.parametrize("dynamic", [jrs.reshape_dynamic, ReshapeDynamic()])
+def test_the_dynamic_layer_decodes_runs_and_encodes_to_the_same_bytes(dynamic, tmp_path):
+    function = coreml.from_layer(NeuralNetworkLayer.FromString(DYNAMIC_BYTES))
+    assert_same(function(X, [4, -1]), X.reshape(4, 6))
+    with pytest.raises(jrs.ShapeError, match="traced"):
+        jax.jit(function)(X, jnp.array([4, -1]))
+    path = tmp_path / "mon modèle.mlmodel"
+    coreml.export(dynamic, path, input_shape=X.shape, rank=2, name="r", shape_name="s")
+    assert utils.load_spec(str(path)).neuralNetwork.layers[0].SerializeToString() == DYNAMIC_BYTES
+    assert_same(coreml.load(path)(X, [4, -1]), X.reshape(4, 6))
+
+
+def test_a_network_jits_and_differentiates():
+    network = builder(x=(2, 3, 4))
+    network.add_get_shape("shape", "x", "s")
+    network.add_transpose("move", [2, 1, 0], "x", "moved")
+    network.add_reshape_dynamic("back", ["moved", "s"], "y")
+    model, g = coreml.load(MLModel(network.spec, skip_model_load=True)), normal(X.shape)
+    assert_same(jax.jit(model)(X), X.T.reshape(X.shape))
+    assert_same(jax.grad(lambda x: jnp.vdot(model(x), g))(X), g.reshape(4, 3, 2).T)
+    with pytest.raises(jrs.ShapeError, match=r"declares the shape \(2, 3, 4\)"):
+        model(X.T)
+
+
+def test_the_older_mapping_reads_a_vector_as_channels():
+    network = builder(exact=False, x=(12,))
+    network.add_reshape("it", "x", "y", (2, 2, 3), mode=0)
+    assert_same(coreml.load(network.spec)(IMAGE.ravel()), IMAGE)
+    assert_same(coreml.load(network.spec)(X.reshape(2, 12)), X.reshape(2, 2, 2, 3))
+
+
+def test_other_kinds_of_model_are_named(tmp_path):
+    program = Model(specificationVersion=6, mlProgram={"version": 1})
+    inner = tmp_path / "a.mlpackage/Data/com.apple.CoreML/model.mlmodel"
+    inner.parent.mkdir(parents=True)
+    inner.write_bytes(program.SerializeToString())
+    with pytest.raises(jrs.ShapeError, match=r"(?s)a\.mlpackage.*ML Program"):
+        coreml.load(tmp_path / "a.mlpackage")
+    inner.rename(tmp_path / "outside")
+    inner.symlink_to(tmp_path / "outside")
+    with pytest.raises(jrs.ShapeError, match="leaves the package"):
+        coreml.load(tmp_path / "a.mlpackage")
+    with pytest.raises(jrs.ShapeError, match="it is a glmRegressor"):
+        coreml.load(Model(glmRegressor={}))
+
+
+def assert_round_trip(plan):
+    """Layer by layer, so that the rank of every value is seen."""
+    x = y = normal(plan.input_shape)
+    spec = coreml.export(plan)
+    for message in spec.neuralNetwork.layers:
+        y = coreml.from_layer(message)(y)
+        assert 1 <= y.ndim <= 5
+    assert_same(coreml.load(spec)(x), y)
+    np.testing.assert_allclose(y, plan(x), rtol=1e-5, atol=1e-6, strict=True)
+
+
+@given(st.sampled_from(["rearrange", "repeat", "sum", "mean", "max", "min", "prod"]), st.data())
+def test_exported_plans_load_back(operation, data):
+    shape, pattern, sizes = data.draw(patterns(operation))
+    assume(shape)
+    assert_round_trip(jrs.plan.reduce(shape, pattern, operation, **sizes))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "operation"),
+    [
+        ("(a b) (c d) (e f g) -> (g c) (a e) (d b f)", "rearrange"),
+        ("(a b) (c d) (e f g) -> (g 2 c) (a e 3) (d b 2 f)", "repeat"),
+        ("(a b) (c d) (e f g) -> g (a e) d", "mean"),
+    ],
+)
+def test_high_ranks_are_split_to_fit_core_ml(pattern, operation):
+    assert_round_trip(jrs.plan.reduce((6, 6, 24), pattern, operation, a=2, c=3, e=2, f=3))
+
+
+@pytest.mark.parametrize(
+    ("what", "error"),
+    [
+        (jrs.plan.reshape((1,), ()), "1 to 5 axes"),
+        (jrs.plan.reshape((0, 2), (2, 0)), "above 0"),
+        (jrs.plan.reduce((2, 2), "a b -> a", "any"), "reduces only by"),
+        (jrs.reshape_dynamic, "pass input_shape"),
+        (ReshapeDynamic((2, 2)), "with no bound"),
+    ],
+)
+def test_what_core_ml_cannot_hold_is_refused(what, error, tmp_path):
+    with pytest.raises(jrs.ShapeError, match=error):
+        coreml.export(what, tmp_path / "a.mlmodel")
+    assert not list(tmp_path.iterdir())
