@@ -9,6 +9,7 @@ from .algebra.broadcasting import broadcast_shapes, can_broadcast, check_broadca
 from .algebra.errors import PatternError, ShapeError, ShardingError
 from .algebra.inference import infer_shape
 from .algebra.shape import Shape
+from .analysis.audit import audit
 from .arrays.batches import merge_batch, microbatch, split_batch
 from .arrays.bounded import Bounded
 from .arrays.checking import check_backward
@@ -35,6 +36,7 @@ __all__ = [
     "Shape",
     "ShapeError",
     "ShardingError",
+    "audit",
     "broadcast_shapes",
     "broadcast_to",
     "can_broadcast",

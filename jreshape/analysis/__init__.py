@@ -1,0 +1,1 @@
+"""The audit: what a traced function does to shapes, and what looks wrong there."""

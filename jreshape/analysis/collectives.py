@@ -1,0 +1,64 @@
+"""Which collectives of the compiled program a shape change caused.
+
+A copy of the jaxpr gets a numbered scope around each shape change, which XLA hands on to the
+collectives that it inserts there.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+
+from .report import Collective
+from .sources import Scope, Site, scope_of, site_of
+from .walk import SHAPE_OPERATIONS
+
+_TAG = "shape_change_"
+_COLLECTIVE = re.compile(
+    r" (all-gather|all-to-all|all-reduce|reduce-scatter|collective-permute)(?:-start)?\("
+    rf'.*op_name="[^"]*{_TAG}(\d+)'
+)
+
+
+def caused_by_shapes(closed: Any, arrays: Sequence[Any], site: Site) -> list[Collective]:
+    causes: list[tuple[str, str, int]] = []
+    program = jax.jit(jaxpr_as_fun(_tagged(closed, site, Scope(), causes)))
+    text = program.lower(*arrays).compile().as_text() or ""
+    return [Collective(kind, *causes[int(number)]) for kind, number in _COLLECTIVE.findall(text)]
+
+
+def _tagged(param: Any, site: Site, scope: Scope, causes: list[tuple[str, str, int]]) -> Any:
+    if type(param) in (tuple, list):
+        return type(param)(_tagged(item, site, scope, causes) for item in param)
+    if not isinstance(param, Jaxpr):
+        is_closed = isinstance(param, ClosedJaxpr)
+        return (
+            param.replace(jaxpr=_tagged(param.jaxpr, site, scope, causes)) if is_closed else param
+        )
+    eqns = []
+    for eqn in param.eqns:
+        source, name = eqn.source_info, eqn.primitive.name
+        here, within = site_of(source.traceback, site), scope_of(source.name_stack, scope)
+        if not within.plan and name not in ("reshape", "transpose"):
+            params = {key: _tagged(item, here, within, causes) for key, item in eqn.params.items()}
+            eqns.append(eqn.replace(params=params))
+            continue
+        cause = within.plan or (
+            f"{SHAPE_OPERATIONS[name]} {eqn.invars[0].aval.shape} -> {eqn.outvars[0].aval.shape}"
+        )
+        name_stack = source.name_stack.extend(f"{_TAG}{len(causes)}")
+        causes.append(
+            (cause + ", in the backward pass" * within.is_backward, here.file, here.lines[0])
+        )
+        eqn = eqn.replace(source_info=source.replace(name_stack=name_stack))
+        if name == "reshape" and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.number):
+            # Newer JAX labels a gather after whatever made its operand: let that be max(x, x).
+            (x,), same = eqn.invars, Var(eqn.invars[0].aval)
+            eqns.append(eqn.replace(primitive=lax.max_p, invars=[x, x], outvars=[same], params={}))
+            eqn = eqn.replace(invars=[same])
+        eqns.append(eqn)
+    return param.replace(eqns=eqns)

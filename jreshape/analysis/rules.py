@@ -1,0 +1,175 @@
+"""The findings. Each rule stays silent wherever a correct program could look the same."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from math import isqrt
+from operator import mul
+from typing import NamedTuple
+
+from ..algebra.admit import Sizes
+from .report import Finding, Severity
+from .sources import Site
+from .values import Origin, Units, Value
+
+_DIFFERENCES = ("sub", "eq", "ne")
+
+
+class Suspicion(NamedTuple):
+    """All pairs may have been meant, unless they are only summed to one number, like a loss."""
+
+    finding: Finding
+    is_faint: bool  # then only the steps of a squared or absolute error may come in between
+
+
+def outer_broadcast(
+    primitive: str, a: Value, b: Value, site: Site, vmaps: int
+) -> Finding | Suspicion | None:
+    """Two arrays of the same items, lined up so that every item meets every other."""
+    if a.is_constant or b.is_constant:
+        return None
+    # With too few axes for that, vmap's own axis may be one of the two that cross.
+    batch = vmaps if len(a.shape) >= vmaps + 2 else 0
+    (units_a, items_a), (units_b, items_b) = (_items(x, site, batch) for x in (a, b))
+    if items_a != items_b:
+        return None
+    pairs = list(zip(units_a, units_b, strict=True))
+    stretched = [
+        max((p[side] for p in pairs if not p[1 - side]), key=lambda u: u or 0, default=None)
+        for side in (0, 1)
+    ]
+    if stretched[0] is None or stretched[1] is None:
+        return None
+    least, most = sorted((stretched[0], stretched[1]))
+    if most == Origin.IMPLICIT or least >= Origin.SHAPED:
+        return None
+    result = tuple(x if y == 1 else y for x, y in zip(a.shape, b.shape, strict=True))[batch:]
+    shapes = _as_written(a, site, batch), _as_written(b, site, batch)
+    is_classic = most == Origin.INCIDENTAL and len(result) == 2 and batch == vmaps
+    finding = _finding(
+        "error" if is_classic else "warning",
+        "outer-broadcast",
+        site,
+        shapes,
+        f"{shapes[0]} and {shapes[1]} broadcast to {result}, so every item meets every other.",
+        f"If these are the same items, give both the shape {items_a}, as with .squeeze(). "
+        "If all pairs are meant, write both new axes out: a[:, None] and b[None, :].",
+    )
+    if most == Origin.INCIDENTAL:
+        return finding
+    is_faint = most == Origin.INDEXED and site.author != "optax"
+    is_clearly_meant = is_faint and (least > Origin.IMPLICIT or primitive not in _DIFFERENCES)
+    return None if is_clearly_meant or a.is_related(b) else Suspicion(finding, is_faint)
+
+
+def missing_keepdims(small: Value, large: Value, site: Site, vmaps: int) -> Finding | None:
+    """A reduction that meets the array it came from, lined up with other axes than it kept."""
+    reduction, units = small.reduction, small.units_at(site)
+    if reduction is None or reduction.site == site or Origin.IMPLICIT not in units:
+        return None
+    source = reduction.source
+    other, axes = large, tuple[int | None, ...](range(len(large.shape)))
+    if large.reduction and large.reduction.source.shape[: len(source.shape)] == source.shape:
+        other, axes = large.reduction.source, large.reduction.axes
+    elif large.shape != source.shape:
+        return None
+    # In d[:, None] * a * d, the reduction has already been placed on its own axis.
+    if source.roots.isdisjoint(other.roots) or not small.roots.isdisjoint(large.roots):
+        return None
+    for position, (kept, met) in enumerate(zip(reduction.axes, axes, strict=True)):
+        if None not in (kept, met) and kept != met and large.shape[position] != 1:
+            shapes = _as_written(large, site, 0), _as_written(small, site, 0)
+            return _finding(
+                "warning",
+                "missing-keepdims",
+                site,
+                shapes,
+                f"a reduction of {source.shape} kept axis {kept}, but its result {shapes[1]} is "
+                f"broadcast along axis {position} of {shapes[0]}"
+                + ", counting the axes of vmap." * (vmaps > 0)
+                + "." * (vmaps == 0),
+                "Pass keepdims=True to the reduction, or index its result with None.",
+            )
+    return None
+
+
+def reshape_for_transpose(source: Sizes, target: Sizes, site: Site) -> Finding | None:
+    """A reshape that seems to move an axis, which only a transpose can do."""
+    if 0 in source:
+        return None
+    before, after = (tuple(size for size in shape if size != 1) for shape in (source, target))
+    tangles = [(a, b) for a, b in _runs(before, after) if len(a) > 1 and len(b) > 1]
+    if not tangles:
+        return None
+    moved = [size for a, b in tangles for size in _moved_sizes(a, b)]
+    if moved:
+        problem = f"the axis of size {moved[0]} changes place"
+        pattern = "b t (h d) -> b h t d" if len(before) != len(after) else "b c h w -> b h w c"
+    elif _cuts_patches(before, after) or _cuts_patches(after, before):
+        problem, pattern = (
+            "it has the shape of a cut into patches",
+            "b (h p) (w q) c -> b h w p q c",
+        )
+    else:
+        return None
+    return _finding(
+        "warning",
+        "reshape-for-transpose",
+        site,
+        (source, target),
+        f"in the reshape of {source} to {target}, {problem}, but a reshape never moves data.",
+        f'Say where each axis goes with a pattern, such as jrs.rearrange(x, "{pattern}").',
+    )
+
+
+def _finding(
+    severity: Severity, rule: str, site: Site, shapes: tuple[Sizes, ...], problem: str, fix: str
+) -> Finding:
+    return Finding(severity, rule, site.file, site.lines[0], f"{problem} {fix}", shapes, fix)
+
+
+def _items(x: Value, site: Site, batch: int) -> tuple[Units, Sizes]:
+    units = x.units_at(site)[batch:]
+    return units, tuple(size for size, unit in zip(x.shape[batch:], units, strict=True) if not unit)
+
+
+def _as_written(x: Value, site: Site, batch: int) -> Sizes:
+    axes = list(zip(x.shape, x.units_at(site), strict=True))[batch:]
+    return tuple(1 if unit else size for size, unit in axes if unit != Origin.IMPLICIT)
+
+
+def _cuts(shape: Sizes) -> list[int]:
+    return list(accumulate(shape, mul, initial=1))
+
+
+def _runs(before: Sizes, after: Sizes) -> Iterator[tuple[Sizes, Sizes]]:
+    """The shortest runs of axes that hold the same elements on both sides."""
+    cuts = _cuts(after)
+    shared = [(i, cuts.index(cut)) for i, cut in enumerate(_cuts(before)) if cut in cuts]
+    for (i, j), (next_i, next_j) in pairwise(shared):
+        yield before[i:next_i], after[j:next_j]
+
+
+def _moved_sizes(before: Sizes, after: Sizes) -> list[int]:
+    """Sizes on both sides, if one split or merge explains all the rest."""
+    short, long = sorted((before, after), key=len)
+    is_group_norm = len(short) == 2 and len(long) == 3 and long[1] == long[2]
+    if is_group_norm and long[0] % short[0] == 0:
+        return []
+    moved = list((Counter(before) & Counter(after)).elements())
+    return moved if len(short) - len(moved) <= 1 else []
+
+
+def _cuts_patches(image: Sizes, other: Sizes) -> bool:
+    """Whether `other` is (..., H/p, W/p, p, p, C) for square images, with some axes merged."""
+    if len(image) < 3 or len(image) > 4 or not all(type(size) is int for size in image):
+        return False
+    *batch, height, width, channels = image
+    if not height == width != channels:
+        return False
+    small = [p for p in range(2, min(isqrt(height), 4096) + 1) if height % p == 0]
+    for p in (*small, *(height // p for p in small)):
+        cuts = _cuts((*batch, height // p, width // p, p, p, channels))
+        if cuts[-4] in _cuts(other) and set(_cuts(other)) <= set(cuts):
+            return True
+    return False
