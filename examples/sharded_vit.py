@@ -13,7 +13,7 @@ from vit import ViT
 
 import jreshape as jrs
 
-STEPS, EXAMPLES_PER_DEVICE, MICROBATCHES = 40, 16, 2
+STEPS, EXAMPLES_PER_DEVICE, MICROBATCHES = 60, 16, 2
 BY_LAYER = {  # kernel, bias
     "qkv": (P(None, "model"), P("model")),
     "mlp_in": (P(None, "model"), P("model")),
@@ -38,7 +38,7 @@ def train(batches, mesh=None):
     params = nnx.map_state(
         lambda path, param: param.replace(place(param[...], parameter_spec(path))), params
     )
-    optimizer = optax.sgd(0.03, momentum=0.9)
+    optimizer = optax.adam(3e-3)
 
     def loss(params, batch):
         def microbatch_loss(_, part):

@@ -46,7 +46,7 @@ def audit(
             next(supply) if traced else x for x, traced in zip(leaves, is_traced, strict=True)
         )
         model, args, kwargs = jax.tree.unflatten(structure, filled)
-        function = partial(fn.__func__, model) if ismethod(fn) else model
+        function: Any = partial(fn.__func__, model) if ismethod(fn) else model
         if hasattr(function, "init_with_output") and function.scope is None:
             function = partial(_apply_linen, function)
         results = jax.tree.leaves(function(*args, **kwargs))

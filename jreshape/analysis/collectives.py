@@ -40,6 +40,7 @@ def _tagged(param: Any, site: Site, scope: Scope, causes: list[tuple[str, str, i
             param.replace(jaxpr=_tagged(param.jaxpr, site, scope, causes)) if is_closed else param
         )
     eqns = []
+    eqn: Any
     for eqn in param.eqns:
         source, name = eqn.source_info, eqn.primitive.name
         here, within = site_of(source.traceback, site), scope_of(source.name_stack, scope)

@@ -76,14 +76,12 @@ class Report:
     def to_dot(self) -> str:
         """Graphviz source: each distinct step, and the data flow between steps."""
         flagged = {(x.file, x.line): x.severity for x in self.findings[::-1]}
-        nodes = {}
+        nodes: dict[str, tuple[str, dict[str, str]]] = {}
         for step, (where, operation, shapes, size, moves, times) in self._rows().items():
             fill = _FILLS[flagged.get((step.file, step.line), "moves" * step.moves_data)]
             notes = [size, "moves data" * (moves == "yes"), f"{times} times" * (times != "1")]
-            label = "\n".join(
-                [f"{operation} at {where}", *shapes.replace(" -> ", "\n-> ").split("\n")]
-            )
-            label += "\n" + ", ".join(filter(None, notes))
+            lines = [f"{operation} at {where}", shapes.replace(" -> ", "\n-> ")]
+            label = "\n".join([*lines, ", ".join(filter(None, notes))])
             nodes[f"step{len(nodes)}"] = label, {"fillcolor": fill}
         masks = [mask for _, mask in self._ancestors.values()]
         edges = []

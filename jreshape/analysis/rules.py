@@ -12,8 +12,6 @@ from .report import Finding, Severity
 from .sources import Site
 from .values import Origin, Units, Value
 
-_DIFFERENCES = ("sub", "eq", "ne")
-
 
 class Suspicion(NamedTuple):
     """All pairs may have been meant, unless they are only summed to one number, like a loss."""
@@ -26,28 +24,25 @@ def outer_broadcast(
     primitive: str, a: Value, b: Value, site: Site, vmaps: int
 ) -> Finding | Suspicion | None:
     """Two arrays of the same items, lined up so that every item meets every other."""
-    if a.is_constant or b.is_constant:
-        return None
     # With too few axes for that, vmap's own axis may be one of the two that cross.
     batch = vmaps if len(a.shape) >= vmaps + 2 else 0
     (units_a, items_a), (units_b, items_b) = (_items(x, site, batch) for x in (a, b))
     if items_a != items_b:
         return None
     pairs = list(zip(units_a, units_b, strict=True))
-    stretched = [
-        max((p[side] for p in pairs if not p[1 - side]), key=lambda u: u or 0, default=None)
-        for side in (0, 1)
-    ]
-    if stretched[0] is None or stretched[1] is None:
+    stretched_a = [unit for unit, other in pairs if unit and not other]
+    stretched_b = [unit for other, unit in pairs if unit and not other]
+    if not stretched_a or not stretched_b:
         return None
-    least, most = sorted((stretched[0], stretched[1]))
+    least, most = sorted((max(stretched_a), max(stretched_b)))
     if most == Origin.IMPLICIT or least >= Origin.SHAPED:
         return None
     result = tuple(x if y == 1 else y for x, y in zip(a.shape, b.shape, strict=True))[batch:]
     shapes = _as_written(a, site, batch), _as_written(b, site, batch)
-    is_classic = most == Origin.INCIDENTAL and len(result) == 2 and batch == vmaps
+    has_iota = a.is_constant or b.is_constant
+    is_accident = most == Origin.INCIDENTAL and not has_iota
     finding = _finding(
-        "error" if is_classic else "warning",
+        "error" if is_accident and len(result) == 2 and batch == vmaps else "warning",
         "outer-broadcast",
         site,
         shapes,
@@ -55,11 +50,14 @@ def outer_broadcast(
         f"If these are the same items, give both the shape {items_a}, as with .squeeze(). "
         "If all pairs are meant, write both new axes out: a[:, None] and b[None, :].",
     )
-    if most == Origin.INCIDENTAL:
+    if is_accident:
         return finding
-    is_faint = most == Origin.INDEXED and site.author != "optax"
-    is_clearly_meant = is_faint and (least > Origin.IMPLICIT or primitive not in _DIFFERENCES)
-    return None if is_clearly_meant or a.is_related(b) else Suspicion(finding, is_faint)
+    if a.is_related(b) or batch != vmaps or (has_iota and most > Origin.INCIDENTAL):
+        return None
+    if site.author == "optax" or most == Origin.SHAPED:
+        return Suspicion(finding, is_faint=False)
+    is_difference = primitive == "sub" or (primitive in ("eq", "ne") and not has_iota)
+    return Suspicion(finding, is_faint=True) if is_difference and least == Origin.IMPLICIT else None
 
 
 def missing_keepdims(small: Value, large: Value, site: Site, vmaps: int) -> Finding | None:

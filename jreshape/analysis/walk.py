@@ -88,8 +88,9 @@ class Walk:
             self.findings[finding] = None
 
     def _check_reshape(self, eqn: Any, site: Site, scope: Scope) -> None:
-        states_intent = site.author != USER and not scope.plan.startswith("reshape")
-        if not states_intent and not eqn.params.get("dimensions") and "=" not in scope.plan:
+        """A pattern or column-major order says what was meant; a tuple of sizes does not."""
+        by_tuple = site.author == USER or scope.plan.startswith("reshape")
+        if by_tuple and not eqn.params.get("dimensions") and "column-major" not in scope.plan:
             shapes = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
             self._report(rules.reshape_for_transpose(*shapes, site), site)
 
@@ -130,7 +131,7 @@ class Walk:
             origin = Origin.INDEXED if is_pattern else Origin.SHAPED
             return values.regrouped(operands[0], shape, origin)
         if name == "dot_general":
-            return values.product(*operands[:2], shape, params["dimension_numbers"])  # type: ignore[call-arg]
+            return values.product(operands[0], operands[1], shape, params["dimension_numbers"])
         if name in _REDUCTIONS or name in ("argmax", "argmin"):
             value = values.reduced(operands[0], shape, params["axes"], site)
             if name == "reduce_sum" and (suspicion := operands[0].suspicion):
@@ -140,6 +141,8 @@ class Walk:
             return value
         if name == "iota":
             return replace(values.fresh(shape, Origin.INDEXED), is_constant=True)
+        if name in ("concatenate", "pad") and all(x.is_constant for x in operands):
+            return replace(values.opaque(operands, shape), is_constant=True)
         is_unary = len(operands) == 1 and operands[0].shape == shape
         if is_unary and next(jaxprs_in_params(params), None) is None:
             return self._elementwise(name, operands, shape, site, scope)
