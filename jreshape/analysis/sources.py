@@ -58,9 +58,14 @@ def site_of(traceback: Any, outer: Site | None) -> Site:
         if owner is not None:
             author = author or (owner, (id(code), instruction))
             if owner == USER:
-                return Site(*author, code, instruction)
+                return _site(*author, code, instruction)
     assert outer is not None
-    return outer if author is None else Site(*author, outer.user_code, outer.user_instruction)
+    return outer if author is None else _site(*author, outer.user_code, outer.user_instruction)
+
+
+def _site(author: str, call: tuple[int, int], code: CodeType, instruction: int) -> Site:
+    # All the operations of one plan count as one call.
+    return Site(author, (0, 0) if author == "jreshape" else call, code, instruction)
 
 
 def scope_of(name_stack: Any, outer: Scope) -> Scope:

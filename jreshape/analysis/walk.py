@@ -65,7 +65,7 @@ class Walk:
             if call_scope.is_backward:  # JAX wrote it, or kept no line for it
                 continue
             call = list(group)
-            listed = _steps(call, call_site, call_scope)
+            listed = {} if scope.plan else _steps(call, call_site, call_scope)
             for position, eqn in enumerate(call):
                 operands = [read(var) for var in eqn.invars]
                 bits = 0
@@ -155,7 +155,9 @@ class Walk:
         if not arrays:
             return SCALAR
         value = arrays[0] if len(arrays) == 1 else values.combined(arrays, shape, site)
-        whole = [x for x in arrays if not x.is_constant and not any(x.units_at(site))]
+        whole = [
+            x for x in arrays if (x.suspicion or not x.is_constant) and not any(x.units_at(site))
+        ]
         suspicion = whole[0].suspicion if whole and all(x.suspicion for x in whole) else None
         if suspicion and suspicion.is_faint and name not in _ERROR_MEASURES:
             suspicion = None

@@ -27,6 +27,13 @@ MISSED = {
 FALSE_WARNINGS = {"shared_vector_by_vmap", "energy_distance", "token_merging_that_collides"}
 
 
+@pytest.fixture(autouse=True)
+def jax_defaults():
+    """The strict settings of the other tests would refuse most of these programs outright."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def severities(function, *args, **kwargs):
     return [finding.severity for finding in jrs.audit(function, *args, **kwargs).findings]
 
