@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from typing import TypeAlias
 
 from .admit import Sizes
@@ -61,6 +62,20 @@ def lower_for_callable(step: Step) -> Program:
         Reduce(_sizes(step, kept), tuple(range(len(kept), len(order)))),
         Reshape(step.shape(step.target)),
     )
+
+
+def as_transpose(steps: Steps) -> tuple[Sizes, tuple[int, ...]] | None:
+    """The shape and axes of one transpose that moves the data as `steps` do, if there is one."""
+    moving = [step for step in steps if step.moves_data]
+    if not moving:
+        return (prod(steps[0].shape(steps[0].source)),), (0,)
+    step = fused(moving[0], across_axes=True)
+    if len(moving) > 1 or step.reduced or step.repeated:
+        return None
+    if factors(step.source)[-1] != factors(step.target)[-1]:
+        step = fused(moving[0])  # with no contiguous run to lengthen, XLA tiles these axes better
+    source = factors(step.source)
+    return _sizes(step, source), tuple(map(source.index, factors(step.target)))
 
 
 def fused(step: Step, *, across_axes: bool = False, keep: tuple[int, ...] = ()) -> Step:

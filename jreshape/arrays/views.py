@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ..algebra.errors import ShapeError, explained
+from . import host
 from .emit import run_numpy
 from .inputs import Array, is_eager
 from .plans import Plan
@@ -45,10 +46,7 @@ def _jax_view(plan: Plan, x: jax.Array) -> jax.Array:
     placement = x.sharding if x.committed else None
     if isinstance(placement, jax.NamedSharding):
         placement = jax.eval_shape(plan.run, x).sharding.update(mesh=placement.mesh)
-    # No transfer happens, so the user's transfer guard has nothing to object to.
-    with jax.transfer_guard("allow"), jax.default_device(device):
-        host = np.asarray(x).reshape(plan.output_shape)
-        result = jax.device_put(host, placement, may_alias=True)
+    result = host.adopt(host.borrow(x).reshape(plan.output_shape), device, placement)
     if result.unsafe_buffer_pointer() != x.unsafe_buffer_pointer():
         raise ShapeError(f"JAX cannot share a buffer of dtype {x.dtype} in this memory layout.")
     return result

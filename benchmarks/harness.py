@@ -1,0 +1,60 @@
+"""Timing on a noisy machine: contenders take turns, in a new order each round."""
+
+import itertools
+import platform
+import random
+import statistics
+import time
+
+import jax
+from tabulate import tabulate
+
+_order = random.Random(0)
+_unseen_sizes = itertools.count(3)
+
+
+def race(contenders, *, rounds=9, slice_seconds=0.004):
+    """The median seconds per call of each function. A call includes waiting for its result."""
+    calls = {}
+    for name, function in contenders.items():
+        timed(function)
+        calls[name] = max(1, int(slice_seconds / min(timed(function), timed(function))))
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in _order.sample(list(contenders), len(contenders)):
+            samples[name].append(timed(contenders[name], calls[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def race_cold(makers, *, rounds=7):
+    """For first calls. `maker(n)` prepares a call on a shape of its own, which no cache has seen."""
+    samples = {name: [] for name in makers}
+    for _ in range(rounds):
+        for name in _order.sample(list(makers), len(makers)):
+            samples[name].append(timed(makers[name](next(_unseen_sizes))))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def timed(function, calls=1):
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = function()
+        if isinstance(result, jax.Array):
+            result.block_until_ready()
+        del result
+    return (time.perf_counter() - start) / calls
+
+
+def duration(seconds):
+    unit, scale = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def show(title, rows, headers):
+    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt='.2f')}", flush=True)
+
+
+def machine():
+    return (
+        f"jax {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}"
+    )
