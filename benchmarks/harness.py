@@ -27,7 +27,7 @@ def race(contenders, *, rounds=9, slice_seconds=0.004):
 
 
 def race_cold(makers, *, rounds=7):
-    """For first calls. `maker(n)` prepares a call on a shape of its own, which no cache has seen."""
+    """For first calls. `maker(n)` prepares a call for a size `n` that no cache has seen."""
     samples = {name: [] for name in makers}
     for _ in range(rounds):
         for name in _order.sample(list(makers), len(makers)):

@@ -2,7 +2,7 @@
 
 from math import prod
 
-# name: pattern, sizes, and the shapes of one example from small to large. The batch makes up the rest.
+# The pattern, its sizes, and one example's shape from small to large. The batch makes up the rest.
 CASES = {
     "patchify": (
         "b (h p) (w q) c -> b (h w) (p q c)",

@@ -1,20 +1,19 @@
-"""The one cached executable behind an eager call, and its two faster forms for one CPU device.
+"""The one cached executable behind an eager call, and its faster forms for one CPU device.
 
-Neither is used under a user's `jit`: a layout constraint cannot be exported, and it gathers
-on an Auto mesh. docs/performance.md has the reasons for each rule.
+None is used under a user's `jit`: a layout constraint cannot be exported, and both it and
+merged axes can gather on an Auto mesh. docs/performance.md has the reasons for each rule.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
-from math import prod
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from ..algebra.admit import Sizes
 from ..algebra.lowering import as_transpose
@@ -22,63 +21,62 @@ from ..algebra.symbolic import is_symbolic
 from . import host
 from .emit import run_jax
 from .inputs import Array
-from .placement import resolve
+from .placement import mesh_of, resolve
 
 if TYPE_CHECKING:
     from .plans import Plan
 
-TUNED_ELEMENTS = 512  # below this, dispatch is all the cost
 HOST_BYTES = 32 * 2**20  # from here malloc maps fresh pages, and page faults are most of the cost
 HOST_RUN_BYTES = 8  # NumPy is slow to move shorter runs
+_WIDEST_ELEMENT = 16
 
 
 def executable(plan: "Plan") -> Callable[[Array], jax.Array]:
-    # The functions hold a copy of the plan: a cycle would keep evicted executables alive.
-    plain = jax.jit(partial(run_jax, replace(plan)))
+    plan = replace(plan)  # a cycle through the caller's plan would keep evicted executables alive
     if isinstance(plan.out_sharding, NamedSharding):
-        return partial(_onto_mesh, plain, replace(plan, out_sharding=None), plan.out_sharding)
+        unplaced = replace(plan, out_sharding=None)
+        return partial(_onto_mesh, jax.jit(partial(run_jax, plan)), unplaced, plan.out_sharding)
     size = plan.input_shape.size
     is_tunable = plan.out_sharding is None and plan.reduction is None and not is_symbolic(size)
-    transpose = is_tunable and size >= TUNED_ELEMENTS and as_transpose(plan.steps)
-    return _tuned(plain, *transpose, plan.output_shape) if transpose else plain
+    transpose = is_tunable and size > 0 and as_transpose(plan.steps)
+    if not transpose:
+        return jax.jit(partial(run_jax, plan))
+    compiled = jax.jit(partial(_merged_transpose, plan, *transpose))
+    shape, axes = transpose
+    if size * _WIDEST_ELEMENT < HOST_BYTES or axes[-1] != len(axes) - 1:
+        return compiled
+    return partial(_through_host_if_large, compiled, shape, axes, plan.output_shape)
 
 
-def _tuned(
-    plain: Callable[[Array], jax.Array], shape: Sizes, axes: Sizes, output_shape: Sizes
-) -> Callable[[Array], jax.Array]:
-    pinned = jax.jit(partial(_pinned_transpose, shape, axes, output_shape))
-    on_device = pinned if len(axes) > 1 else plain
-    run_length = shape[-1] if axes[-1] == len(axes) - 1 else 0
-    size = prod(shape)
-
-    def run(x: Array) -> jax.Array:
-        sharding, dtype = getattr(x, "sharding", None), x.dtype
-        if type(sharding) is not SingleDeviceSharding or not _has_plain_bytes(dtype):
-            return plain(x)
-        (device,) = sharding.device_set
-        if device.platform != "cpu":
-            return plain(x)
-        is_large = size * dtype.itemsize >= HOST_BYTES
-        if not is_large or run_length * dtype.itemsize < HOST_RUN_BYTES:
-            return on_device(x)
-        if x.weak_type or not jax.sharding.get_abstract_mesh().empty:
-            return on_device(x)
-        copy = host.transposed_copy(host.borrow(x), shape, axes).reshape(output_shape)
-        return host.adopt(copy, device, sharding if x.committed else None)
-
-    return run
-
-
-def _pinned_transpose(shape: Sizes, axes: Sizes, output_shape: Sizes, x: Array) -> jax.Array:
-    """Left alone, XLA fuses the last reshape in, and then divides to find every element."""
+def _merged_transpose(plan: "Plan", shape: Sizes, axes: Sizes, x: Array) -> jax.Array:
+    if len(axes) == 1 or not _is_plain_cpu_array(x):
+        return run_jax(plan, x)
     moved = lax.transpose(lax.reshape(x, shape), axes)
-    return lax.reshape(with_layout_constraint(moved, Layout(tuple(range(len(axes))))), output_shape)
+    inner = moved.shape[-1]
+    # XLA fuses the last reshape in, and would then divide by `inner` to find every element.
+    if plan.output_shape[-1] > inner and inner.bit_count() > 1:
+        moved = with_layout_constraint(moved, Layout(tuple(range(len(axes)))))
+    return lax.reshape(moved, plan.output_shape)
 
 
-@lru_cache(maxsize=64)
-def _has_plain_bytes(dtype: Any) -> bool:
-    """False for keys, and for types such as int4 that XLA packs."""
-    return isinstance(dtype, np.dtype) and jax.dtypes.itemsize_bits(dtype) >= 8
+def _through_host_if_large(
+    compiled: Callable[[Array], jax.Array], shape: Sizes, axes: Sizes, output_shape: Sizes, x: Array
+) -> jax.Array:
+    """NumPy asks the kernel for huge pages, and XLA does not."""
+    width = x.dtype.itemsize
+    pays = x.size * width >= HOST_BYTES and shape[-1] * width >= HOST_RUN_BYTES
+    if not pays or not isinstance(x, jax.Array) or x.weak_type or not _is_plain_cpu_array(x):
+        return compiled(x)
+    if [device.platform for device in x.sharding.device_set] != ["cpu"]:
+        return compiled(x)
+    copy = host.transposed_copy(host.borrow(x), shape, axes).reshape(output_shape)
+    return host.adopt(copy, x.device, x.sharding if x.committed else None)
+
+
+def _is_plain_cpu_array(x: Array) -> bool:
+    """On no mesh, and of whole bytes: not keys, nor a type such as int4 that XLA packs."""
+    is_bytes = isinstance(x.dtype, np.dtype) and jax.dtypes.itemsize_bits(x.dtype) >= 8
+    return is_bytes and mesh_of(x).empty and jax.default_backend() == "cpu"
 
 
 def _onto_mesh(

@@ -23,10 +23,9 @@ PATCHES = "b (h p) (w q) c -> b (h w) (p q c)"
 DTYPES = ["uint8", "bfloat16", "float16", "float32", "complex64", "float8_e5m2"]
 
 
-@pytest.fixture(params=["pinned", "host"])
+@pytest.fixture(params=["compiled", "host"])
 def lowering(request, monkeypatch):
     """Lower the thresholds, so that small arrays take the paths of large ones."""
-    monkeypatch.setattr(eager, "TUNED_ELEMENTS", 1)
     if request.param == "host":
         monkeypatch.setattr(eager, "HOST_BYTES", 1)
         monkeypatch.setattr(eager, "HOST_RUN_BYTES", 1)
@@ -109,6 +108,12 @@ def test_the_result_is_typed_and_placed_as_under_jit(lowering, make):
     assert jax.typeof(found) == jax.typeof(expected)
     assert (found.sharding, found.committed) == (expected.sharding, expected.committed)
     assert (found == expected).all()
+
+
+def test_axes_are_not_merged_on_an_auto_mesh():
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
+    x = jax.device_put(counting((3, 4, 6, 5, 3)), NamedSharding(mesh, P(None, "x")))
+    assert jrs.rearrange(x, "a b c d e -> a b d (c e)").sharding.shard_shape((3, 4, 5, 18))[1] == 2
 
 
 def test_with_jit_disabled_or_a_mesh_set(lowering):

@@ -1,0 +1,225 @@
+"""Every verb through every interface, beside the fastest way to write it without jreshape."""
+
+from functools import partial
+
+import einops
+import einx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import duration, machine, race, race_cold, show
+from jax import lax
+
+import jreshape as jrs
+import jreshape.linen
+import jreshape.nnx
+
+PATCHES = "b (h p) (w q) c -> b (h w) (p q c)"
+POOL = "b (h p) (w q) c -> b h w c"
+TWICE = "b h w c -> b h (w r) c"
+TO_DEPTH = "b (h p) (w q) c -> b h w (p q c)"
+TO_SPACE = "b h w (p q c) -> b (h p) (w q) c"
+TWO = {"p": 2, "q": 2}
+
+
+def xp(x):
+    return np if isinstance(x, np.ndarray) else jnp
+
+
+def by_pattern(pattern, **sizes):
+    return [
+        lambda x: einops.repeat(x, pattern, **sizes),
+        lambda x: einx.id(pattern, x, **sizes),
+    ]
+
+
+def by_sizes(target):
+    def primitive(x):
+        return (np if xp(x) is np else lax).reshape(x, target(x.shape))
+
+    return [lambda x: x.reshape(target(x.shape)), primitive]
+
+
+# The call on (b, 8, 8, 12), its layer, and its peers.
+VERBS = {
+    "reshape": (
+        lambda x: jrs.reshape(x, (64, 12), batch_dims=1),
+        lambda layers: layers.Reshape((64, 12)),
+        by_sizes(lambda shape: (shape[0], 64, 12)),
+    ),
+    "flatten": (
+        lambda x: jrs.flatten(x, 1),
+        lambda layers: layers.Flatten(last=3),
+        by_sizes(lambda shape: (shape[0], 768)),
+    ),
+    "unflatten": (
+        lambda x: jrs.unflatten(x, 3, (3, 4)),
+        None,
+        by_sizes(lambda shape: (*shape[:3], 3, 4)),
+    ),
+    "broadcast_to": (
+        lambda x: jrs.broadcast_to(x, (2, 8, 8, 12), batch_dims=1),
+        lambda layers: layers.BroadcastTo((2, 8, 8, 12)),
+        [lambda x: xp(x).broadcast_to(x[:, None], (len(x), 2, 8, 8, 12))],
+    ),
+    "unbroadcast": (lambda x: jrs.unbroadcast(x, (8, 8, 12)), None, [lambda x: x.sum(0)]),
+    "rearrange": (
+        lambda x: jrs.rearrange(x, PATCHES, p=2, q=2),
+        lambda layers: layers.Rearrange(PATCHES, **TWO),
+        by_pattern(PATCHES, **TWO),
+    ),
+    "repeat": (
+        lambda x: jrs.repeat(x, TWICE, r=2),
+        lambda layers: layers.Repeat(TWICE, r=2),
+        by_pattern(TWICE, r=2),
+    ),
+    "reduce": (
+        lambda x: jrs.reduce(x, POOL, "max", p=2, q=2),
+        lambda layers: layers.Reduce(POOL, "max", **TWO),
+        [lambda x: einops.reduce(x, POOL, "max", **TWO), lambda x: einx.max(POOL, x, **TWO)],
+    ),
+    "space_to_depth": (
+        lambda x: jrs.space_to_depth(x, 2),
+        lambda layers: layers.SpaceToDepth(2),
+        by_pattern(TO_DEPTH, **TWO),
+    ),
+    "depth_to_space": (
+        lambda x: jrs.depth_to_space(x, 2),
+        lambda layers: layers.DepthToSpace(2),
+        by_pattern(TO_SPACE, **TWO),
+    ),
+    "reshape_dynamic": (
+        lambda x: jrs.reshape_dynamic(x, SHAPE),
+        lambda layers: Bound(layers.ReshapeDynamic()),
+        [lambda x: x.reshape(SHAPE.tolist())],
+    ),
+    "pack": (
+        lambda x: jrs.pack([x, x], "b * c")[0],
+        None,
+        [lambda x: einops.pack([x, x], "b * c")[0]],
+    ),
+    "unpack": (
+        lambda x: jrs.unpack(x, [(2, 2), (8,)], "b h w *")[1],
+        None,
+        [lambda x: einops.unpack(x, [(2, 2), (8,)], "b h w *")[1]],
+    ),
+    "merge_batch": (
+        lambda x: jrs.merge_batch({"x": x}, 2)["x"],
+        None,
+        [lambda x: jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), {"x": x})["x"]],
+    ),
+    "split_batch": (
+        lambda x: jrs.split_batch({"x": x}, (2, -1))["x"],
+        None,
+        [lambda x: jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), {"x": x})["x"]],
+    ),
+    "microbatch": (
+        lambda x: jrs.microbatch({"x": x}, 2)["x"],
+        None,
+        [lambda x: einops.rearrange(x, "(b n) ... -> n b ...", n=2)],
+    ),
+}
+SHAPE = np.array([-1, 12])
+
+
+class Bound:
+    """ReshapeDynamic with its second input filled in."""
+
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __call__(self, x):
+        return self.layer(x, SHAPE)
+
+    def apply(self, variables, x):
+        return self.layer.apply(variables, x, SHAPE)
+
+
+def speed_up(times):
+    ours = times.pop("ours")
+    return f"{duration(ours)}, {min(times.values()) / ours:.2f}x"
+
+
+def beside(ours, peers, prepare, run=race):
+    return speed_up(run({"ours": prepare(ours)} | dict(enumerate(map(prepare, peers)))))
+
+
+def on(x):
+    return lambda function: partial(function, x)
+
+
+def traced(function):
+    """Twenty calls in one trace, so that the cost of starting a trace is small beside them."""
+    x = jax.ShapeDtypeStruct((4, 8, 8, 12), "float32")
+    return lambda: jax.make_jaxpr(lambda x: [function(x) for _ in range(20)])(x)
+
+
+def cold(function):
+    return lambda n: partial(function, jax.device_put(np.ones((2 * n, 8, 8, 12), "float32")))
+
+
+def verbs():
+    small, large = jnp.ones((2, 8, 8, 12)), jnp.ones((16384, 8, 8, 12))
+    columns = {
+        "eager, 6 KB": (on(small), race),
+        "eager, 50 MB": (on(large), partial(race, rounds=5)),
+        "NumPy, 6 KB": (on(np.asarray(small)), race),
+        "NumPy, 50 MB": (on(np.asarray(large)), partial(race, rounds=5)),
+        "tracing 20 calls": (traced, race),
+        "first call": (cold, race_cold),
+    }
+    rows = [
+        [name, *(beside(ours, peers, *column) for column in columns.values())]
+        for name, (ours, _, peers) in VERBS.items()
+    ]
+    show("Functions: time, and speed-up over the fastest peer", rows, ["", *columns])
+
+
+def layers():
+    x, rows = jnp.ones((2, 8, 8, 12)), []
+    for name, (_, make, peers) in VERBS.items():
+        if make is None:
+            continue
+        layer, linen = make(jreshape.nnx), partial(make(jreshape.linen).apply, {})
+        plan = layer.plan(x.shape) if hasattr(layer, "plan") else None
+        rows.append(
+            [
+                name,
+                plan and beside(plan, peers, on(x)),
+                *(beside(ours, peers, on(x)) for ours in (layer, linen)),
+                *(beside(ours, peers, traced) for ours in (layer, linen)),
+                *(beside(ours, peers, cold, race_cold) for ours in (layer, linen)),
+            ]
+        )
+    kinds = [
+        f"{kind}, {how}" for how in ("eager", "tracing 20", "first") for kind in ("NNX", "Linen")
+    ]
+    show("Plans and layers, 6 KB, beside the same bare peers", rows, ["", "plan, eager", *kinds])
+
+
+def checks():
+    x, shape = jnp.ones((2, 8, 8, 12)), (2, 8, 8, 12)
+    check_layer = jreshape.nnx.CheckShape("b h w c")
+    parse = partial(einops.parse_shape, x, "b h w c")
+    broadcast = partial(jnp.broadcast_shapes, shape, (8, 1, 12))
+    pairs = {
+        "parse_shape": (partial(jrs.parse_shape, x, "b h w c"), parse),
+        "check_shapes": (partial(jrs.check_shapes, "b h w c", x), parse),
+        "CheckShape": (partial(check_layer, x), parse),
+        "broadcast_shapes": (partial(jrs.broadcast_shapes, shape, (8, 1, 12)), broadcast),
+        "can_broadcast": (partial(jrs.can_broadcast, shape, (8, 1, 12)), broadcast),
+        "check_broadcast": (partial(jrs.check_broadcast, shape, (8, 1, 12)), broadcast),
+        "infer_shape": (
+            partial(jrs.infer_shape, shape, (-1, 12)),
+            lambda: np.empty(shape, "V0").reshape(-1, 12).shape,
+        ),
+    }
+    rows = [[name, speed_up(race({"ours": a, "peer": b}))] for name, (a, b) in pairs.items()]
+    show("Shape functions", rows, ["", "time, speed-up"])
+
+
+if __name__ == "__main__":
+    print(machine())
+    verbs()
+    layers()
+    checks()
