@@ -7,6 +7,7 @@ import einx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
 from harness import duration, machine, race, race_cold, show
 from jax import lax
 
@@ -135,6 +136,13 @@ class Bound:
         return self.layer.apply(variables, x, SHAPE)
 
 
+class Wrapped(nn.Module):
+    function: object
+
+    def __call__(self, x):
+        return self.function(x)
+
+
 def speed_up(times):
     ours = times.pop("ours")
     return f"{duration(ours)}, {min(times.values()) / ours:.2f}x"
@@ -182,19 +190,25 @@ def layers():
             continue
         layer, linen = make(jreshape.nnx), partial(make(jreshape.linen).apply, {})
         plan = layer.plan(x.shape) if hasattr(layer, "plan") else None
+        in_linen = [partial(Wrapped(peer).apply, {}) for peer in peers]
+        pairs = [(layer, peers), (linen, in_linen)]
         rows.append(
             [
                 name,
                 plan and beside(plan, peers, on(x)),
-                *(beside(ours, peers, on(x)) for ours in (layer, linen)),
-                *(beside(ours, peers, traced) for ours in (layer, linen)),
-                *(beside(ours, peers, cold, race_cold) for ours in (layer, linen)),
+                *(beside(*pair, on(x)) for pair in pairs),
+                *(beside(*pair, traced) for pair in pairs),
+                *(beside(*pair, cold, race_cold) for pair in pairs),
             ]
         )
     kinds = [
         f"{kind}, {how}" for how in ("eager", "tracing 20", "first") for kind in ("NNX", "Linen")
     ]
-    show("Plans and layers, 6 KB, beside the same bare peers", rows, ["", "plan, eager", *kinds])
+    show(
+        "Plans and layers, 6 KB; Linen's peers are in a Linen module too",
+        rows,
+        ["", "plan, eager", *kinds],
+    )
 
 
 def checks():

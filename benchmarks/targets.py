@@ -1,5 +1,6 @@
 """The headline cases, and how costs grow. Name some sections to run only those."""
 
+import compileall
 import gc
 import re
 import resource
@@ -77,6 +78,7 @@ def import_time():
     code = (
         "import jax, time; t = time.perf_counter(); import jreshape; print(time.perf_counter()-t)"
     )
+    compileall.compile_dir(Path(jrs.__file__).parent, quiet=1)  # as an installer does
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(7)]
     print(f"\nimport jreshape, after import jax: {duration(statistics.median(times))}")
 
@@ -92,13 +94,23 @@ def bounded():
     static = jax.jit(jnp.reshape, static_argnums=1)
     shapes = [(rows, columns) for rows in range(13, 33) for columns in range(7, 17)]
     inputs = [(np.ones(a * b, "float32"), (a, b)) for a, b in shapes]
-    dynamic = padded((32, 16))
-    ours = statistics.median(
-        stream(lambda x, shape: dynamic(jrs.Bounded.pad(x, 512), np.array(shape)), inputs)
-        for _ in range(3)
-    )
-    theirs = stream(static, inputs)
-    rows = [["200 shapes, with compilation", duration(ours), duration(theirs), theirs / ours]]
+    rows = []
+    for case, then in [("alone", lambda y: y), ("then a softmax", jax.nn.softmax)]:
+
+        @jax.jit
+        def dynamic(x, shape, then=then):
+            y = jrs.reshape_dynamic(x, shape, bound=(32, 16))
+            return then(y.data, where=y.mask) if then is jax.nn.softmax else y.data
+
+        def serve(x, shape, dynamic=dynamic):
+            return dynamic(jrs.Bounded.pad(x, 512), np.array(shape))
+
+        ours = statistics.median(stream(serve, inputs) for _ in range(3))
+        peer = jax.jit(lambda x, shape, then=then: then(x.reshape(shape)), static_argnums=1)
+        theirs = stream(peer, inputs)
+        rows.append(
+            [f"200 shapes, compiled, {case}", *map(duration, (ours, theirs)), theirs / ours]
+        )
     for bound in [(32, 16), (320, 16), (3200, 160), (32000, 160)]:
         shape = (bound[0] - 1, bound[1] - 1)
         x = jnp.ones(np.prod(shape))
@@ -155,7 +167,7 @@ def memory():
         jrs.check_shapes("a b c", jrs.rearrange(x, "a b c -> c b a"))
         jrs.reshape(x, (6,), batch_dims=1)
         if size % 20 == 0:  # each of these compiles
-            jrs.rearrange(jax.device_put(np.zeros((size // 20, 2), "uint8")), "a b -> b a")
+            jrs.flatten(jax.device_put(np.zeros((size // 20, 2), "uint8")))
         if size % 20_000 == 0:
             gc.collect()
             rows.append([size, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024])

@@ -3,13 +3,14 @@
 Layers are in `jreshape.nnx` and `jreshape.linen`, which this module does not import.
 """
 
+from typing import TYPE_CHECKING
+
 from . import plan
 from .algebra.binding import check_shapes, parse_shape
 from .algebra.broadcasting import broadcast_shapes, can_broadcast, check_broadcast
 from .algebra.errors import PatternError, ShapeError, ShardingError
 from .algebra.inference import infer_shape
 from .algebra.shape import Shape
-from .analysis.audit import audit
 from .arrays.batches import merge_batch, microbatch, split_batch
 from .arrays.bounded import Bounded
 from .arrays.checking import check_backward
@@ -28,6 +29,21 @@ from .arrays.verbs import (
     unbroadcast,
     unflatten,
 )
+
+if TYPE_CHECKING:
+    from .analysis.audit import audit
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "audit":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .analysis.audit import audit  # on first use: it would triple the import time
+
+        return audit
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "Bounded",

@@ -1,12 +1,15 @@
 """NumPy's broadcasting rule, and checks that catch its silent outer products."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from .admit import Sizes, shape_of
 from .errors import ShapeError, explained
 from .shape import Shape
 from .symbolic import same_count
+
+_Shapes = tuple[Sizes, ...]
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:
@@ -15,7 +18,7 @@ def broadcast_shapes(*shapes: Any) -> Shape:
     >>> jrs.broadcast_shapes((2, 1), (3,))
     Shape((2, 3))
     """
-    return _checked([shape_of(shape) for shape in shapes], None)
+    return _checked(tuple(map(shape_of, shapes)), None)
 
 
 def can_broadcast(*shapes: Any, to: Any = None) -> bool:
@@ -24,8 +27,7 @@ def can_broadcast(*shapes: Any, to: Any = None) -> bool:
     >>> jrs.can_broadcast((2, 1), (3,), to=(2, 3)), jrs.can_broadcast((7, 9), to=(9,))
     (True, False)
     """
-    operands = [shape_of(shape) for shape in shapes]
-    return _first_conflict(operands, _result(operands) if to is None else shape_of(to)) is None
+    return _fits(tuple(map(shape_of, shapes)), None if to is None else shape_of(to))
 
 
 def check_broadcast(*shapes: Any, to: Any = None, outer: bool = False) -> Shape:
@@ -36,7 +38,7 @@ def check_broadcast(*shapes: Any, to: Any = None, outer: bool = False) -> Shape:
     >>> jrs.check_broadcast((8, 3), (3,)), jrs.check_broadcast((8, 1), (8,), outer=True)
     (Shape((8, 3)), Shape((8, 8)))
     """
-    operands = [shape_of(shape) for shape in shapes]
+    operands = tuple(map(shape_of, shapes))
     result = _checked(operands, None if to is None else shape_of(to))
     if to is not None or outer or not operands or result in operands:
         return result
@@ -52,7 +54,8 @@ def check_broadcast(*shapes: Any, to: Any = None, outer: bool = False) -> Shape:
     )
 
 
-def _checked(operands: list[Sizes], to: Sizes | None) -> Shape:
+@lru_cache(maxsize=1024)
+def _checked(operands: _Shapes, to: Sizes | None) -> Shape:
     result = _result(operands) if to is None else to
     call = f"cannot broadcast {_listed(operands)}" + ("" if to is None else f" to {to}")
     with explained(call):
@@ -66,18 +69,23 @@ def _checked(operands: list[Sizes], to: Sizes | None) -> Shape:
         rule = f"On axis {axis}, {result[axis]} and {shape[axis]} differ and neither is 1."
     else:
         rule = f"On axis {axis}, {shape[axis]} cannot stretch to {result[axis]}: only a 1 can."
-    rows = operands if to is None else [*operands, to]
+    rows = operands if to is None else (*operands, to)
     raise ShapeError(f"{call}:\n{_aligned(rows, axis)}\n  {rule}")
 
 
-def _result(operands: list[Sizes]) -> Sizes:
+@lru_cache(maxsize=1024)
+def _fits(operands: _Shapes, to: Sizes | None) -> bool:
+    return _first_conflict(operands, _result(operands) if to is None else to) is None
+
+
+def _result(operands: _Shapes) -> Sizes:
     """On each axis, the first size that is not 1."""
     rank = max(map(len, operands), default=0)
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in operands), strict=True)
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
-def _first_conflict(operands: list[Sizes], result: Sizes) -> tuple[Sizes, int] | None:
+def _first_conflict(operands: _Shapes, result: Sizes) -> tuple[Sizes, int] | None:
     """An operand that does not stretch to `result`, and the axis, counted from the right."""
     for shape in operands:
         if len(shape) > len(result):

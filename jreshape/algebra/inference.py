@@ -1,5 +1,6 @@
 """What a reshape's target means: its -1, its zeros and its batch axes."""
 
+from functools import lru_cache
 from math import prod
 from typing import Literal, SupportsIndex, TypeAlias
 
@@ -29,18 +30,19 @@ def infer_shape(
     source = admit_shape(input_shape, "the input shape")
     target = admit_shape(shape, "the target", -1)
     batch_dims = admit_integer(batch_dims, "batch_dims", 0)
-    return Shape(output_shape(source, target, batch_dims, admit_choice(zero, "zero", ZEROS), ()))
+    return output_shape(source, target, batch_dims, admit_choice(zero, "zero", ZEROS), ())
 
 
+@lru_cache(maxsize=1024)
 def output_shape(
     source: Sizes, target: Sizes, batch_dims: int, zero: str, names: tuple[str, ...]
-) -> Sizes:
+) -> Shape:
     options = {"batch_dims": batch_dims, "zero": zero != "literal" and zero, "names": names}
     shown = " and ".join(f"{name}={value!r}" for name, value in options.items() if value)
     with explained(f"cannot reshape {source} to {target}{shown and ' with ' + shown}"):
         batch, example = split_batch_axes(source, batch_dims)
         holder = "each example" if batch else "the input"
-        return batch + solve(example, _copy_zeros(example, target, zero), holder)
+        return Shape(batch + solve(example, _copy_zeros(example, target, zero), holder))
 
 
 def split_batch_axes(shape: Sizes, batch_dims: int) -> tuple[Sizes, Sizes]:

@@ -2,8 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
 from typing import Literal, TypeAlias
+
+from humanize import naturalsize
+from tabulate import tabulate
 
 from ..algebra.admit import Sizes
 from ..algebra.errors import ShapeError
@@ -93,16 +97,10 @@ class Report:
         return digraph(self._summary(), nodes, edges)
 
     def __repr__(self) -> str:
-        from tabulate import tabulate  # here, to keep it out of `import jreshape`
-
         table = [tabulate(self._rows().values(), _HEADERS)] if self.steps else []
         return "\n\n".join([*table, *map(str, self._remarks()), self._summary()])
 
     def _repr_html_(self) -> str:
-        from html import escape
-
-        from tabulate import tabulate
-
         table = tabulate(self._rows().values(), _HEADERS, tablefmt="html")
         remarks = "".join(
             f'<p style="color: black; background: {_FILLS[getattr(x, "severity", "moves")]}; '
@@ -118,8 +116,6 @@ class Report:
 
     def _rows(self) -> dict[ShapeStep, tuple[str, ...]]:
         """A step that recurs, as in each layer of a stack, gets one row."""
-        from humanize import naturalsize
-
         return {
             step: (
                 f"{Path(step.file).name}:{step.line}",

@@ -57,7 +57,7 @@ def microbatch(tree: Any, count: SupportsIndex, *, out_sharding: OutSharding = N
     count = admit_size(count, "count", 1)
 
     def plan(shape: Sizes) -> Plan:
-        if exact_quotient(shape[:1], [count]) is None:
+        if shape[0] % count != 0 and exact_quotient(shape[:1], [count]) is None:
             raise ShapeError(f"{shape[0]} examples do not make {count} equal microbatches.")
         pattern = "(batch count) ... -> count batch ..."
         return planning.rearrange(shape, pattern, count=count, out_sharding=out_sharding)
@@ -67,19 +67,24 @@ def microbatch(tree: Any, count: SupportsIndex, *, out_sharding: OutSharding = N
 
 def _map_leaves(verb: str, tree: Any, rank: int, plan: Callable[[Sizes], Plan]) -> Any:
     """Run a plan on each leaf, after checking its first `rank` axes against the first leaf's."""
-    leaves, structure = jax.tree.flatten_with_path(tree)
-    first: tuple[str, Sizes] | None = None
-    results = []
-    for path, leaf in leaves:
-        name = f"tree{jax.tree_util.keystr(path)}"
-        with explained(f"cannot apply {verb} to {name}"):
-            x = as_array(leaf)
+    leaves, structure = jax.tree.flatten(tree)
+    results: list[Any] = []
+
+    def name(position: int) -> str:
+        return f"tree{jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[position][0])}"
+
+    try:
+        for x in map(as_array, leaves):
             if x.ndim < rank:
                 raise ShapeError(f"its shape {x.shape} has fewer than {rank} axes.")
-            first_name, batch = first = first or (name, x.shape[:rank])
-            if not same_shape(x.shape[:rank], batch):
+            if not results:
+                batch = x.shape[:rank]
+            elif not same_shape(x.shape[:rank], batch):
                 raise ShapeError(
-                    f"its leading axes are {x.shape[:rank]}, but those of {first_name} are {batch}."
+                    f"its leading axes are {x.shape[:rank]}, but those of {name(0)} are {batch}."
                 )
             results.append(plan(x.shape).run(x))
+    except ShapeError:  # only now, because spelling out a path costs more than a small reshape
+        with explained(f"cannot apply {verb} to {name(len(results))}"):
+            raise
     return jax.tree.unflatten(structure, results)

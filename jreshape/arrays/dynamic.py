@@ -144,13 +144,12 @@ def _reshape(
 ) -> Bounded:
     shape = lax.stop_gradient(shape)
     source_dims = source.dims.astype(jnp.int32)
-    limits = jnp.array(source.bound, jnp.int32)
-    inside = jnp.clip(source_dims, 0, limits)
-    dims, valid = traced_dims(inside.prod(dtype=jnp.int32), shape, bound)
-    valid &= source.valid & (inside == source_dims).all()
+    inside = lax.clamp(np.int32(0), source_dims, as_tensor(source.bound))
+    dims, valid = traced_dims(lax.reduce_prod(inside, (0,)), shape, bound)
+    valid &= source.valid & lax.reduce_and(inside == source_dims, (0,))
     if checks:
         valid = raise_unless(valid, source_dims, shape, bound, mesh_of(valid, source.data))
-    dims = jnp.where(valid, dims, 0)
+    dims = lax.select(valid, dims, lax.full_like(dims, 0))
     flat = _flat_and_whole(source.data, out_sharding is not None)
     if flat.size == 0:  # an opaque zero to read, or XLA would fold the result and drop the check
         flat = lax.optimization_barrier(lax.full_like(flat, 0, shape=(1,)))

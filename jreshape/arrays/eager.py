@@ -65,9 +65,9 @@ def _through_host_if_large(
     """NumPy asks the kernel for huge pages, and XLA does not."""
     width = x.dtype.itemsize
     pays = x.size * width >= HOST_BYTES and shape[-1] * width >= HOST_RUN_BYTES
-    if not pays or not isinstance(x, jax.Array) or x.weak_type or not _is_plain_cpu_array(x):
+    if not pays or not _is_plain_cpu_array(x):
         return compiled(x)
-    if [device.platform for device in x.sharding.device_set] != ["cpu"]:
+    if x.weak_type or [device.platform for device in x.sharding.device_set] != ["cpu"]:
         return compiled(x)
     copy = host.transposed_copy(host.borrow(x), shape, axes).reshape(output_shape)
     return host.adopt(copy, x.device, x.sharding if x.committed else None)

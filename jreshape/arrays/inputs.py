@@ -1,13 +1,13 @@
 """What counts as an array, and whether JAX is tracing."""
 
 import reprlib
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import find_top_trace
 
 from ..algebra.errors import ShapeError
 from ..algebra.shape import Shape
@@ -20,13 +20,19 @@ jax.tree_util.register_static(Shape)
 # A static value has no leaves for `jnp.array` to take a dtype from, and it would pick floats.
 Shape.__jax_array__ = lambda self: jnp.array(tuple(self), int)  # type: ignore[attr-defined]
 
-with jax.core.eval_context():
-    _EAGER_TRACE = type(find_top_trace(()))
-
 
 def is_eager() -> bool:
     """False under any JAX transformation, even for a constant that it closes over."""
-    return type(find_top_trace(())) is _EAGER_TRACE
+    find_top_trace, eager_trace = _trace_finder()
+    return type(find_top_trace(())) is eager_trace
+
+
+@cache
+def _trace_finder() -> tuple[Any, type]:
+    from jax.extend.core import find_top_trace  # here, because it takes 20 ms to import
+
+    with jax.core.eval_context():
+        return find_top_trace, type(find_top_trace(()))
 
 
 def as_array(x: Any) -> Array:

@@ -214,7 +214,7 @@ def _reshape(
     names: tuple[str, ...],
     out_sharding: OutSharding,
 ) -> Plan:
-    target = admit_shape(output_shape(source, target, batch_dims, zero, names), "the result")
+    target = tuple(output_shape(source, target, batch_dims, zero, names))
     steps = reshape_steps(source, target, batch_dims, order, names)
     return Plan("reshape", steps, None, out_sharding)
 

@@ -1,6 +1,6 @@
 """Reading a shape that arrives as a tensor: on the host if it is known, else in the program."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -27,7 +27,10 @@ def known_entries(shape: Any) -> list[Any]:
     """Python numbers, which no dtype can truncate. Whole floats become integers."""
     if hasattr(shape, "dtype"):
         check_tensor(shape)
-        shape = np.asarray(shape).tolist()
+        shape = np.asarray(shape)
+        if shape.dtype.kind in "iu":
+            return shape.tolist()
+        shape = shape.tolist()
     elif isinstance(shape, range):
         shape = admit_shape(shape, "the shape tensor", -1)
     elif not isinstance(shape, list | tuple):
@@ -46,12 +49,16 @@ def known_sizes(shape: Any) -> Sizes:
 
 
 def check_tensor(shape: Array) -> None:
-    is_number = any(jnp.issubdtype(shape.dtype, kind) for kind in (jnp.integer, jnp.floating))
-    if shape.ndim != 1 or shape.size > MAX_RANK or not is_number:
+    if shape.ndim != 1 or shape.size > MAX_RANK or not _is_real(shape.dtype):
         raise ShapeError(
             f"a shape tensor has rank 1 and up to {MAX_RANK} integers or whole floats; "
             f"got {shape.dtype} of shape {shape.shape}."
         )
+
+
+@lru_cache(maxsize=64)
+def _is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
 
 
 def known_dims(source: Sizes | None, shape: Any, bound: Sizes) -> Sizes:
@@ -89,17 +96,20 @@ def as_tensor(shape: Any) -> Array:
 
 def traced_dims(count: Array, shape: Array, bound: Sizes) -> tuple[Array, Array]:
     """The real sizes for `count` elements, and whether the shape is valid."""
-    limits = jnp.array(bound, jnp.int32)
+    # Plain primitives: with jax.numpy's wrappers, the first call takes half as long again.
+    limits, ones = as_tensor(bound), np.ones(len(bound), np.int32)
     sizes = shape.astype(jnp.int32)
     exact = (sizes.astype(shape.dtype) == shape) & ((sizes < 0) == (shape < 0))
     wild = sizes == -1
     # Clipped sizes multiply to at most the bound's count, so int32 cannot overflow.
-    known = jnp.where(wild, 1, jnp.clip(sizes, 0, limits)).prod(dtype=jnp.int32)
-    dims = jnp.where(wild, count // jnp.maximum(known, 1), sizes)
+    known = lax.reduce_prod(lax.select(wild, ones, lax.clamp(0 * ones, sizes, limits)), (0,))
+    missing = lax.div(count, lax.max(known, np.int32(1)))
+    dims = lax.select(wild, lax.broadcast(missing, sizes.shape), sizes)
+    wilds = lax.reduce_sum(wild.astype(jnp.int32), (0,))
     valid = (
-        (exact & (dims >= 0) & (dims <= limits)).all()
-        & (jnp.clip(dims, 0, limits).prod(dtype=jnp.int32) == count)
-        & (~wild.any() | ((wild.sum() == 1) & (known > 0)))
+        lax.reduce_and(exact & (dims >= 0) & (dims <= limits), (0,))
+        & (lax.select(wilds == 0, known, known * missing) == count)
+        & (wilds <= lax.min(known, np.int32(1)))
     )
     return dims, valid
 
@@ -118,7 +128,8 @@ def raise_unless(valid: Array, source: Array, shape: Array, bound: Sizes, mesh: 
 
     @custom_vmap
     def check(valid: Array, *sizes: Array) -> Array:
-        return valid & lax.cond(valid.all(), valid.all, partial(ask_host, valid, *sizes))
+        passed = lax.cond(valid.all(), lambda: True, partial(ask_host, valid, *sizes))
+        return lax.broadcast(passed, valid.shape)
 
     @check.def_vmap
     def check_all(count: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
