@@ -18,7 +18,7 @@ def race(contenders, *, rounds=9, slice_seconds=0.004):
     calls = {}
     for name, function in contenders.items():
         timed(function)
-        calls[name] = max(1, int(slice_seconds / min(timed(function), timed(function))))
+        calls[name] = max(1, int(slice_seconds / timed(function)))
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name in _order.sample(list(contenders), len(contenders)):

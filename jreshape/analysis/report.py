@@ -1,5 +1,6 @@
 """What an audit returns, and how it is shown."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from html import escape
@@ -32,7 +33,7 @@ class Finding:
     fix: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.severity} [{self.rule}]: {self.message}"
+        return f"{_shown(self.file)}:{self.line}: {self.severity} [{self.rule}]: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Collective:
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.kind} for {self.cause}"
+        return f"{_shown(self.file)}:{self.line}: {self.kind} for {self.cause}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,7 +119,7 @@ class Report:
         """A step that recurs, as in each layer of a stack, gets one row."""
         return {
             step: (
-                f"{Path(step.file).name}:{step.line}",
+                f"{Path(_shown(step.file)).name}:{step.line}",
                 step.operation,
                 step.axes or f"{step.input_shape} -> {step.output_shape}",
                 "symbolic" if step.nbytes is None else naturalsize(step.nbytes),
@@ -135,6 +136,13 @@ class Report:
         if self.collectives is not None:
             parts.append(_counted(self.collectives, "collective"))
         return ", ".join(parts)
+
+
+def _shown(file: str) -> str:
+    """A notebook cell goes by its number, not by its temporary file."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    cell = shell and shell.compile.format_code_name(file)
+    return cell[1] if cell else file
 
 
 def _counted(items: list, noun: str) -> str:

@@ -128,7 +128,7 @@ def raise_unless(valid: Array, source: Array, shape: Array, bound: Sizes, mesh: 
 
     @custom_vmap
     def check(valid: Array, *sizes: Array) -> Array:
-        passed = lax.cond(valid.all(), lambda: True, partial(ask_host, valid, *sizes))
+        passed = lax.cond(valid.all(), valid.all, partial(ask_host, valid, *sizes))
         return lax.broadcast(passed, valid.shape)
 
     @check.def_vmap
