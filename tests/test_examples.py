@@ -1,0 +1,91 @@
+import os
+import re
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import ROOT, run_python
+
+EXAMPLES = ROOT / "examples"
+
+
+def figure(label, output):
+    return float(re.search(rf"{label}: ([\d.e+-]+)", output)[1])
+
+
+def test_the_main_job(tmp_path):
+    output = run_python(EXAMPLES / "train_digits.py", cwd=tmp_path)
+    assert figure("held-out accuracy", output) >= 97
+    assert output.count("backward check passed") == 2
+    with Image.open(tmp_path / "reconstructions.png") as picture:
+        assert np.asarray(picture.convert("L")).std() > 30
+
+
+def test_linen():
+    assert figure("held-out accuracy", run_python(EXAMPLES / "train_linen.py")) >= 88
+
+
+def test_the_sharded_vit_learns_as_on_one_device():
+    output = run_python(EXAMPLES / "sharded_vit.py")
+    assert "{'data': 4, 'model': 2}" in output
+    assert figure("largest difference", output) < 1e-3
+    first, *_, last = map(float, re.findall(r"loss (\S+) sharded", output))
+    assert last < 0.8 * first
+
+
+def test_a_stream_compiles_once():
+    output = run_python(EXAMPLES / "serve_stream.py")
+    assert output.count("compiling") == 1
+    assert "200 of 200 answers match" in output
+
+
+LOAD_DIGITS = """
+import pathlib, sys, jax
+from sklearn.datasets import load_digits
+pixels, labels = load_digits(return_X_y=True)
+model = jax.export.deserialize(bytearray(pathlib.Path("digits.jax").read_bytes()))
+for batch in (1, 7, 500):
+    rebuilt, logits = model.call((pixels[:batch] / 16).astype("float32"))
+    print(rebuilt.shape, (logits.argmax(-1) == labels[:batch]).mean() > 0.8)
+print("jreshape" in sys.modules)
+"""
+
+
+def test_the_exported_digits_model_runs_at_any_batch_size_without_jreshape(tmp_path):
+    run_python(EXAMPLES / "export_digits.py", cwd=tmp_path)
+    lines = run_python("-c", LOAD_DIGITS, cwd=tmp_path).splitlines()
+    assert lines == ["(1, 64) True", "(7, 64) True", "(500, 64) True", "False"]
+
+
+@pytest.mark.skipif("JRESHAPE_PORT_TEST" not in os.environ, reason="opt-in: see docs/porting.md")
+@pytest.mark.filterwarnings("default")
+def test_the_ported_vit_gives_the_logits_of_pytorch(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import port_vit
+    import torch
+    from transformers import ViTForImageClassification
+
+    images = port_vit.load_photograph()
+    ours = port_vit.build(*port_vit.download())(images)
+    with torch.no_grad():
+        model = ViTForImageClassification.from_pretrained(port_vit.MODEL).eval()
+        theirs = model(torch.from_numpy(images).permute(0, 3, 1, 2)).logits.numpy()
+    difference = np.abs(np.asarray(ours) - theirs).max()
+    print(f"largest difference between logits: {difference:.1e}")
+    assert difference < 1e-3
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.filterwarnings("default")
+def test_notebooks_run_and_were_saved_with_their_output(path, tmp_path, monkeypatch):
+    def kinds(notebook):
+        return [{output.output_type for output in cell.get("outputs", [])} - {"stream"} for cell in notebook.cells]
+
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    notebook = nbformat.read(path, as_version=4)
+    saved = kinds(notebook)
+    assert any(saved)
+    assert kinds(nbclient.execute(notebook, cwd=tmp_path, timeout=300)) == saved
