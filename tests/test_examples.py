@@ -82,7 +82,10 @@ def test_the_ported_vit_gives_the_logits_of_pytorch(monkeypatch):
 @pytest.mark.filterwarnings("default")
 def test_notebooks_run_and_were_saved_with_their_output(path, tmp_path, monkeypatch):
     def kinds(notebook):
-        return [{output.output_type for output in cell.get("outputs", [])} - {"stream"} for cell in notebook.cells]
+        return [
+            {output.output_type for output in cell.get("outputs", [])} - {"stream"}
+            for cell in notebook.cells
+        ]
 
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     notebook = nbformat.read(path, as_version=4)
