@@ -1,18 +1,15 @@
 """`audit`: trace a function or a model, and report on its shapes."""
 
 from collections.abc import Callable
-from functools import partial
-from inspect import ismethod
 from typing import Any
 
-import jax
-import numpy as np
 from jax.extend import source_info_util
 
 from . import values
 from .collectives import caused_by_shapes
 from .report import Report
 from .sources import Scope, site_of
+from .tracing import trace
 from .walk import Walk
 
 
@@ -34,39 +31,12 @@ def audit(
         raise TypeError(
             f"audit takes a function and then its arguments, got a {type(fn).__name__}."
         )
-    # A model is passed in as a pytree, so that the trace changes a copy of its state.
-    owner = fn.__self__ if ismethod(fn) else fn
-    leaves, structure = jax.tree.flatten((owner, args, kwargs))
-    is_traced = [isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for x in leaves]
-    arrays = [leaf for leaf, traced in zip(leaves, is_traced, strict=True) if traced]
-
-    def call(*tracers: Any) -> Any:
-        supply = iter(tracers)
-        filled = (
-            next(supply) if traced else x for x, traced in zip(leaves, is_traced, strict=True)
-        )
-        model, args, kwargs = jax.tree.unflatten(structure, filled)
-        function: Any = partial(fn.__func__, model) if ismethod(fn) else model
-        if hasattr(function, "init_with_output") and function.scope is None:
-            function = partial(_apply_linen, function)
-        results = jax.tree.leaves(function(*args, **kwargs))
-        return [result for result in results if isinstance(result, jax.Array)]
-
-    closed = jax.make_jaxpr(call)(*arrays)
-    caller = site_of(source_info_util.current().traceback, None)
+    closed, arrays = trace(fn, args, kwargs)
+    # What has no line of its own is put at this call, but is not a step that the user wrote.
+    caller = site_of(source_info_util.current().traceback, None)._replace(author="jax")
     inputs = [(values.fresh(var.aval.shape), 0) for var in closed.jaxpr.invars]
     walk = Walk()
     walk.jaxpr(closed.jaxpr, inputs, caller, Scope(), closed.consts)
-    findings = sorted(walk.findings, key=lambda finding: finding.severity != "error")
+    findings = sorted(filter(None, walk.findings.values()), key=lambda x: x.severity != "error")
     communication = caused_by_shapes(closed, arrays, caller) if collectives else None
     return Report(walk.steps, findings, communication, walk.ancestors)
-
-
-def _apply_linen(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """A Linen module holds no variables, so it is applied to uninitialized ones."""
-    key = jax.random.key(0)
-    shapes = jax.eval_shape(lambda: module.init(key, *args, **kwargs))
-    variables = jax.tree.map(
-        lambda x: jax.lax.optimization_barrier(jax.numpy.empty_like(x)), shapes
-    )
-    return module.apply(variables, *args, rngs=key, mutable=True, **kwargs)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 
@@ -56,10 +56,11 @@ def _tagged(param: Any, site: Site, scope: Scope, causes: list[tuple[str, str, i
             (cause + ", in the backward pass" * within.is_backward, here.file, here.lines[0])
         )
         eqn = eqn.replace(source_info=source.replace(name_stack=name_stack))
-        if name == "reshape" and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.number):
-            # Newer JAX labels a gather after whatever made its operand: let that be max(x, x).
+        if name == "reshape" and isinstance(dtype := eqn.invars[0].aval.dtype, np.dtype):
+            # Newer JAX labels a gather after whatever made its operand: let that be a tagged one.
+            twice = lax.or_p if dtype.kind == "b" else lax.add_p
             (x,), same = eqn.invars, Var(eqn.invars[0].aval)
-            eqns.append(eqn.replace(primitive=lax.max_p, invars=[x, x], outvars=[same], params={}))
+            eqns.append(eqn.replace(primitive=twice, invars=[x, x], outvars=[same], params={}))
             eqn = eqn.replace(invars=[same])
         eqns.append(eqn)
     return param.replace(eqns=eqns)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from math import isqrt
+from math import gcd, isqrt, prod
 from operator import mul
 from typing import NamedTuple
 
@@ -12,17 +12,20 @@ from .report import Finding, Severity
 from .sources import Site
 from .values import Origin, Units, Value
 
+_MOST_COLOURS = 4
+
 
 class Suspicion(NamedTuple):
-    """All pairs may have been meant, unless they are only summed to one number, like a loss."""
+    """All pairs were made. They look like a mistake if they are then summed to one number, as in
+    a loss, and like a matrix that was meant if they meet another."""
 
     finding: Finding
-    is_faint: bool  # then only the steps of a squared or absolute error may come in between
+    is_difference: bool
+    is_evident: bool = False  # reported unless excused, and not only once it is summed
+    is_faint: bool = False  # only the steps of a squared or absolute error may lead to the sum
 
 
-def outer_broadcast(
-    primitive: str, a: Value, b: Value, site: Site, vmaps: int
-) -> Finding | Suspicion | None:
+def outer_broadcast(primitive: str, a: Value, b: Value, site: Site, vmaps: int) -> Suspicion | None:
     """Two arrays of the same items, lined up so that every item meets every other."""
     # With too few axes for that, vmap's own axis may be one of the two that cross.
     batch = vmaps if len(a.shape) >= vmaps + 2 else 0
@@ -50,14 +53,15 @@ def outer_broadcast(
         f"If these are the same items, give both the shape {items_a}, as with .squeeze(). "
         "If all pairs are meant, write both new axes out: a[:, None] and b[None, :].",
     )
-    if is_accident:
-        return finding
-    if a.is_related(b) or batch != vmaps or (has_iota and most > Origin.INCIDENTAL):
-        return None
-    if site.author == "optax" or most == Origin.SHAPED:
-        return Suspicion(finding, is_faint=False)
     is_difference = primitive == "sub" or (primitive in ("eq", "ne") and not has_iota)
-    return Suspicion(finding, is_faint=True) if is_difference and least == Origin.IMPLICIT else None
+    if is_accident:
+        return Suspicion(finding, is_difference, is_evident=True)
+    if a.is_related(b) or batch != vmaps or (has_iota and most == Origin.INDEXED):
+        return None
+    if site.author == "optax" or (most == Origin.SHAPED and not has_iota):
+        return Suspicion(finding, is_difference)
+    is_faint = is_difference and least == Origin.IMPLICIT
+    return Suspicion(finding, is_difference, is_faint=True) if is_faint else None
 
 
 def missing_keepdims(small: Value, large: Value, site: Site, vmaps: int) -> Finding | None:
@@ -102,12 +106,8 @@ def reshape_for_transpose(source: Sizes, target: Sizes, site: Site) -> Finding |
     moved = [size for a, b in tangles for size in _moved_sizes(a, b)]
     if moved:
         problem = f"the axis of size {moved[0]} changes place"
-        pattern = "b t (h d) -> b h t d" if len(before) != len(after) else "b c h w -> b h w c"
-    elif _cuts_patches(before, after) or _cuts_patches(after, before):
-        problem, pattern = (
-            "it has the shape of a cut into patches",
-            "b (h p) (w q) c -> b h w p q c",
-        )
+    elif _cuts_patches(source, after) or (len(target) == 4 and _cuts_patches(target, before)):
+        problem = "it has the shape of a cut into patches"
     else:
         return None
     return _finding(
@@ -116,7 +116,7 @@ def reshape_for_transpose(source: Sizes, target: Sizes, site: Site) -> Finding |
         site,
         (source, target),
         f"in the reshape of {source} to {target}, {problem}, but a reshape never moves data.",
-        f'Say where each axis goes with a pattern, such as jrs.rearrange(x, "{pattern}").',
+        "Split, transpose and then merge, or name the axes in a pattern of jrs.rearrange.",
     )
 
 
@@ -159,15 +159,20 @@ def _moved_sizes(before: Sizes, after: Sizes) -> list[int]:
 
 
 def _cuts_patches(image: Sizes, other: Sizes) -> bool:
-    """Whether `other` is (..., H/p, W/p, p, p, C) for square images, with some axes merged."""
-    if len(image) < 3 or len(image) > 4 or not all(type(size) is int for size in image):
+    """Whether `other` is (..., H/p, W/p) and then one patch, with some axes merged."""
+    if len(image) not in (3, 4) or not all(type(size) is int for size in image):
         return False
-    *batch, height, width, channels = image
-    if not height == width != channels:
+    *batch, a, b, c = image
+    if a == b != c or (batch and c <= _MOST_COLOURS):
+        height, width = a, b
+    elif batch and a <= _MOST_COLOURS:
+        height, width = b, c
+    else:
         return False
-    small = [p for p in range(2, min(isqrt(height), 4096) + 1) if height % p == 0]
-    for p in (*small, *(height // p for p in small)):
-        cuts = _cuts((*batch, height // p, width // p, p, p, channels))
-        if cuts[-4] in _cuts(other) and set(_cuts(other)) <= set(cuts):
+    common, cuts = gcd(height, width), _cuts(other)
+    small = [p for p in range(1, min(isqrt(common), 4096) + 1) if common % p == 0]
+    for p in {*small, *(common // p for p in small)} - {1, width}:
+        grid = (*batch, height // p, width // p)
+        if prod(grid) in cuts and set(cuts[: cuts.index(prod(grid))]) <= set(_cuts(grid)):
             return True
     return False

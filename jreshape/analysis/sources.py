@@ -17,7 +17,7 @@ _LIBRARIES = (
     *("jax", "jaxlib", "numpy", "flax", "optax", "chex"),
     *("equinox", "haiku", "einops", "einx", "jreshape"),
 )
-_IGNORE = re.compile(r"#\s*jreshape:\s*ignore(?:\[([^\]]*)\])?")
+_IGNORE = re.compile(r"#\s*jreshape:\s*ignore\s*(?:\[([^\]]*)\])?")
 
 
 class Site(NamedTuple):
@@ -54,7 +54,7 @@ def site_of(traceback: Any, outer: Site | None) -> Site:
     """A traceback stops where tracing began, so what it lacks comes from the `outer` equation."""
     author = None
     for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        owner = _owner(code.co_filename)
+        owner = owner_of(code.co_filename)
         if owner is not None:
             author = author or (owner, (id(code), instruction))
             if owner == USER:
@@ -88,8 +88,10 @@ def _lines(code: CodeType, instruction: int, default: int) -> range:
 
 
 @lru_cache(maxsize=4096)
-def _owner(file: str) -> str | None:
-    """USER or a library's name; None for JAX and Python, which only pass calls on."""
+def owner_of(file: str) -> str | None:
+    """USER or a library's name; None for JAX, Python and the audit, which only pass calls on."""
+    if os.path.dirname(file) == os.path.dirname(__file__):
+        return None
     for folder, library in _folders().items():
         if file.startswith(folder):
             return None if library in ("jax", "jaxlib", "numpy") else library

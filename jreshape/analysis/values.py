@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import count
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from ..algebra.admit import Sizes
@@ -41,7 +42,7 @@ class Value:
     reduction: Reduction | None = None
     # A broadcast is implicit only for the call that made it, where stretched axes still count as 1.
     promotion: tuple[Site, Units] | None = None
-    suspicion: Any = None  # a finding that is reported if this value is summed away
+    suspicion: Any = None  # a finding that depends on what becomes of this value
 
     def units_at(self, site: Site) -> Units:
         return self.promotion[1] if self.promotion and self.promotion[0] == site else self.units
@@ -61,22 +62,22 @@ def fresh(shape: Sizes, origin: Origin = Origin.INCIDENTAL) -> Value:
 
 
 def closed_over(constant: Any, shape: Sizes) -> Value:
-    """A steadily rising or falling vector was most likely built as an iota, before tracing."""
-    is_vector = any(size > 2 and size == np.prod(shape) for size in shape if type(size) is int)
-    is_real = is_vector and jnp.isdtype(constant.dtype, ("integral", "real floating"))
-    if not is_real or not getattr(constant, "is_fully_addressable", True):
+    """What NumPy did before tracing is unseen: it may have added the axis, or built an iota."""
+    if isinstance(constant, jax.core.Tracer | jax.Ref):
         return fresh(shape)
-    steps = np.diff(np.asarray(constant).ravel().astype(float))
-    value = fresh(shape)
-    value.is_constant = bool(np.all(steps > 0) or np.all(steps < 0))
+    value = fresh(shape, Origin.INCIDENTAL if isinstance(constant, jax.Array) else Origin.SHAPED)
+    is_vector = any(size > 2 and size == prod(shape) for size in shape)
+    is_real = is_vector and getattr(constant.dtype, "kind", "key") in "iuf"
+    if is_real and getattr(constant, "is_fully_addressable", True):
+        steps = np.diff(np.asarray(constant).ravel().astype(float))
+        value.is_constant = bool(np.all(steps > 0) or np.all(steps < 0))
     return value
 
 
 def opaque(operands: Sequence[Value], shape: Sizes) -> Value:
-    """The result of a primitive with no rule here."""
-    deliberate = 1 in shape and any(u and u >= Origin.SHAPED for x in operands for u in x.units)
-    value = fresh(shape, Origin.SHAPED if deliberate else Origin.INCIDENTAL)
-    return value
+    """After a primitive with no rule here. A 1 that no operand had was asked for, as in top_k."""
+    origins = {unit for x in operands for unit in x.units if unit}
+    return fresh(shape, Origin.INCIDENTAL if origins == {Origin.INCIDENTAL} else Origin.SHAPED)
 
 
 def adapted(x: Value, shape: Sizes) -> Value:
@@ -100,7 +101,7 @@ def regrouped(x: Value, shape: Sizes, origin: Origin) -> Value:
 
 def broadcast(x: Value, shape: Sizes, kept: Sequence[int], site: Site, vmaps: int) -> Value:
     if not x.shape:
-        return Value(shape, _units(shape, Origin.INCIDENTAL), x.roots, is_constant=True)
+        return Value(shape, _units(shape, Origin.SHAPED), x.roots, is_constant=True)
     is_keepdims = x.reduction is not None and x.reduction.site == site
     added = Origin.SHAPED if is_keepdims else Origin.INDEXED
     units = list(_units(shape, added))
@@ -130,11 +131,13 @@ def product(left: Value, right: Value, shape: Sizes, dimension_numbers: Any) -> 
     value = fresh(shape)
     if 1 in shape:
         (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
-        value.units = (
+        units = (
             *(left.units[axis] for axis in left_batch),
             *(u for axis, u in enumerate(left.units) if axis not in (*left_summed, *left_batch)),
             *(u for axis, u in enumerate(right.units) if axis not in (*right_summed, *right_batch)),
         )
+        # However a layer's weights were laid out, its one output was not added to be broadcast.
+        value.units = tuple(Origin.INCIDENTAL if u == Origin.SHAPED else u for u in units)
     return value
 
 

@@ -30,6 +30,7 @@ _REDUCTIONS = {f"reduce_{name}" for name in ("sum", "max", "min", "prod", "and",
 _SLICES = {"slice", "dynamic_slice", "split"}
 _BOOKKEEPING = {"convert_element_type", "copy", "reshard", "pvary"}
 _ERROR_MEASURES = {"abs", "square", "integer_pow", "pow", "mul", "div", "convert_element_type"}
+_FEATURE_MAKERS = {"sin", "cos", "tanh", "dot_general"}
 _SHAPE_AUTHORS = (USER, "jreshape", "einops", "einx")
 
 _Traced = tuple[Value, int]  # and a bit for each distinct step that it depends on
@@ -39,7 +40,7 @@ class Walk:
     def __init__(self) -> None:
         self.steps: list[ShapeStep] = []
         self.ancestors: dict[ShapeStep, tuple[int, int]] = {}  # its bit, and those it depends on
-        self.findings: dict[Finding, None] = {}
+        self.findings: dict[Finding, Finding | None] = {}  # as first found, and as it now stands
 
     def jaxpr(
         self, jaxpr: Any, inputs: Sequence[_Traced], site: Site, scope: Scope, consts: Any = ()
@@ -71,8 +72,8 @@ class Walk:
                 bits = 0
                 for _, operand_bits in operands:
                     bits |= operand_bits
-                for step in listed.get(position, ()):
-                    bits = self._record(step, bits)
+                for bit in [self._record(step, bits) for step in listed.get(position, ())]:
+                    bits |= bit
                 if position in listed and eqn.primitive.name == "reshape":
                     self._check_reshape(eqn, call_site, call_scope)
                 results = self._results(eqn, operands, bits, call_site, call_scope)
@@ -81,11 +82,18 @@ class Walk:
 
     def _record(self, step: ShapeStep, bits: int) -> int:
         self.steps.append(step)
-        return bits | self.ancestors.setdefault(step, (1 << len(self.ancestors), bits))[0]
+        return self.ancestors.setdefault(step, (1 << len(self.ancestors), bits))[0]
 
     def _report(self, finding: Finding | None, site: Site) -> None:
         if finding is not None and not site.silences(finding.rule):
-            self.findings[finding] = None
+            self.findings.setdefault(finding, finding)
+
+    def _excuse(self, suspicion: rules.Suspicion, *, fully: bool) -> None:
+        """All pairs turn out to be used as a matrix. A difference stays a warning at least."""
+        finding = suspicion.finding
+        if suspicion.is_evident and self.findings[finding]:
+            is_cleared = fully and not suspicion.is_difference
+            self.findings[finding] = None if is_cleared else replace(finding, severity="warning")
 
     def _check_reshape(self, eqn: Any, site: Site, scope: Scope) -> None:
         """A pattern or column-major order says what was meant; a tuple of sizes does not."""
@@ -105,6 +113,8 @@ class Walk:
         shapes = [_shape(var) for var in eqn.outvars]
         if eqn.primitive.name in _SLICES:
             return [(values.regrouped(operands[0], s, Origin.SHAPED), bits) for s in shapes]
+        if eqn.primitive.name == "shard_map":  # pmap reshapes on its way in and out
+            site = site._replace(author="jax")
         returned: list[_Traced] = []
         for inner in jaxprs_in_params(eqn.params):
             outputs = self.jaxpr(inner, traced, site, scope)
@@ -121,6 +131,9 @@ class Walk:
     ) -> Value | None:
         """The one result of a primitive that has a rule here."""
         name, params = eqn.primitive.name, eqn.params
+        for x in operands if name in _FEATURE_MAKERS else ():
+            if x.suspicion and not x.suspicion.is_difference:
+                self._excuse(x.suspicion, fully=False)
         if name in _ELEMENTWISE:
             return self._elementwise(name, operands, shape, site, scope)
         if name == "broadcast_in_dim":
@@ -137,7 +150,7 @@ class Walk:
             if name == "reduce_sum" and (suspicion := operands[0].suspicion):
                 value.suspicion = suspicion
                 if len(shape) <= scope.vmaps:
-                    self.findings[suspicion.finding] = None
+                    self.findings.setdefault(suspicion.finding, suspicion.finding)
             return value
         if name == "iota":
             return replace(values.fresh(shape, Origin.INDEXED), is_constant=True)
@@ -158,7 +171,10 @@ class Walk:
         whole = [
             x for x in arrays if (x.suspicion or not x.is_constant) and not any(x.units_at(site))
         ]
-        suspicion = whole[0].suspicion if whole and all(x.suspicion for x in whole) else None
+        suspicion = next(filter(None, (x.suspicion for x in whole)), None)
+        if suspicion and any(not x.suspicion and not x.promotion for x in whole):
+            self._excuse(suspicion, fully=True)
+            suspicion = None
         if suspicion and suspicion.is_faint and name not in _ERROR_MEASURES:
             suspicion = None
         for a, b in combinations(arrays, 2) if len(whole) < len(arrays) else ():
@@ -166,10 +182,9 @@ class Walk:
             self._report(rules.missing_keepdims(b, a, site, scope.vmaps), site)
             # Beside an operand that fills the result, all pairs are plainly meant.
             found = None if whole else rules.outer_broadcast(name, a, b, site, scope.vmaps)
-            if not isinstance(found, rules.Suspicion):
-                self._report(found, site)
-            elif not site.silences(found.finding.rule):
+            if found and not site.silences(found.finding.rule):
                 suspicion = found
+                self._report(found.finding if found.is_evident else None, site)
         return value if suspicion is value.suspicion else replace(value, suspicion=suspicion)
 
 
@@ -183,13 +198,14 @@ def _steps(call: list[Any], site: Site, scope: Scope) -> dict[int, list[ShapeSte
     if scope.plan:
         return _plan_steps(call, site, scope.plan)
     names = {eqn.primitive.name for eqn in call} - _BOOKKEEPING
-    if names <= SHAPE_OPERATIONS.keys():
+    if names - {"slice"} <= SHAPE_OPERATIONS.keys():
+        shown = SHAPE_OPERATIONS.keys() - ({"squeeze"} if "slice" in names else set())
         return {
             position: [_step(SHAPE_OPERATIONS[eqn.primitive.name], [eqn], site)]
             for position, eqn in enumerate(call)
-            if eqn.primitive.name in SHAPE_OPERATIONS and _shape(eqn.invars[0])
+            if eqn.primitive.name in shown and _shape(eqn.invars[0])
         }
-    if not names <= _ELEMENTWISE | {"broadcast_in_dim"}:
+    if not names <= _ELEMENTWISE | {"broadcast_in_dim", "transpose"}:
         return {}
     promoted = {
         eqn.outvars[0]: eqn.invars[0] for eqn in call if eqn.primitive.name == "broadcast_in_dim"

@@ -87,6 +87,10 @@ BUGGY = {
     "matrix_transpose": lambda w=(3, 5): w.reshape(5, 3),
     "patchify": lambda x=IMAGES: x.reshape(2, 4, 192),
     "windows": lambda x=IMAGES: x.reshape(-1, 8, 8, 3),
+    "patchify_nchw": lambda x=(2, 3, 32, 32): x.reshape(2, 64, 48),
+    "patchify_grey": lambda x=(2, 28, 28, 1): x.reshape(2, 16, 49),
+    "patchify_wide": lambda x=(2, 32, 64, 3): x.reshape(2, 8, 768),
+    "gradient_by_hand": lambda x=(N, 3), w=(1, 3), y=V: x.T @ (x @ w.T - y),
     "pixel_shuffle": lambda x=(2, 8, 8, 12): x.reshape(IMAGES),
     # Equal sizes hide these.
     "patches_as_long_as_rows": lambda x=IMAGES: x.reshape(2, 16, 48),
@@ -197,5 +201,14 @@ CORRECT = {
     "optax_adafactor": lambda w=M: (lambda o: o.update(w, o.init(w), w))(
         optax.adafactor(0.1, min_dim_size_to_factor=2)
     ),
+    "fourier_features": lambda t=COL, w=V: jnp.sin(t * w),
+    "gated_vector": lambda x=M, w=COL, v=V: x + jax.nn.sigmoid(x @ w) * v,
+    "dequantize": lambda total=M, rows=COL, columns=ROW: total * (rows * columns),
+    "rank_one_update": lambda w=M, a=COL, b=ROW: w + a * b,
+    "random_mixing": lambda v=V: jax.random.uniform(jax.random.key(0), COL) * v,
+    "top_expert": lambda z=M, experts=V: lax.top_k(z, 1)[1] == experts,
+    "stacked_column": lambda a=V, b=V: jnp.stack([a], 1) - b,
+    "median_kept": lambda x=M, v=V: jnp.median(x, 1, keepdims=True) * v,
+    "numpy_column": lambda v=V: np.array([3, 1, 4, 1, 5, 9, 2, 6.0])[:, None] * v,
     "sampling": lambda z=M: jax.random.categorical(jax.random.key(0), z),
 }

@@ -24,7 +24,12 @@ MISSED = {
     *("patches_as_long_as_rows", "square_transpose", "heads_equal_to_tokens"),
     *("row_weights_on_columns", "flatten_in_the_wrong_layout"),
 }
-FALSE_WARNINGS = {"shared_vector_by_vmap", "energy_distance", "token_merging_that_collides"}
+FALSE_WARNINGS = {
+    "fourier_features",
+    "shared_vector_by_vmap",
+    "energy_distance",
+    "token_merging_that_collides",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +86,7 @@ TRANSFORMED = {
     "plain": wrong_loss,
     "jit": jax.jit(jax.jit(wrong_loss)),
     "grad": jax.grad(wrong_loss),
+    "jvp": lambda p, t: jax.jvp(lambda p: jnp.exp(wrong_loss(p, t)), (p,), (p,)),
     "grad of jit": jax.value_and_grad(jax.jit(wrong_loss)),
     "vmap": stacked(jax.vmap(wrong_loss)),
     "vmap of one argument": lambda p, t: jax.vmap(wrong_loss, (0, None))(jnp.stack([p, p]), t),
@@ -108,7 +114,7 @@ def test_sees_through_transformations(name):
     )
     assert finding.shapes == ((8, 1), (8,))
     reshapes = [step.line for step in report.steps if step.operation == "reshape"]
-    assert reshapes == [line_of(wrong_loss, 2)]
+    assert reshapes == [line_of(wrong_loss, 2)] * (1 + (name == "jvp"))
 
 
 @pytest.mark.parametrize("name", ["jit", "scan", "cond", "while", "remat", "custom_vjp", "vmap"])
@@ -178,7 +184,7 @@ def test_silencing_is_for_one_rule_at_one_place():
             p,
             t,  # jreshape: ignore
         )
-        c = p - t  # jreshape: ignore[missing-keepdims]
+        c = p - t  # jreshape: ignore [missing-keepdims]
         return a, b, c
 
     report = jrs.audit(function, COLUMN, VECTOR)
@@ -200,6 +206,54 @@ def test_a_stateful_model_is_left_as_it_was():
     assert str(nnx.state(model)) == before
 
 
+class Counter(nnx.Module):
+    def __init__(self):
+        self.calls = nnx.Variable(jnp.zeros(()))
+
+    @nnx.jit
+    def count(self, x):
+        self.calls[...] += 1
+        return x.T
+
+
+GLOBAL_COUNTER = Counter()
+
+
+def count_globally(x):
+    return GLOBAL_COUNTER.count(x)
+
+
+def test_a_model_that_is_closed_over_is_left_as_it_was():
+    counter, jitted = Counter(), nnx.jit(lambda model, x: model.count(x))
+    for function in [
+        counter.count,
+        partial(jitted, counter),
+        lambda x: jitted(counter, x),
+        lambda x: count_globally(x),
+    ]:
+        assert [found.operation for found in jrs.audit(function, COLUMN).steps] == ["transpose"]
+    assert counter.calls[...] == GLOBAL_COUNTER.calls[...] == 0
+
+
+def test_odd_constants_and_arguments():
+    keys, total = jax.random.split(jax.random.key(0), 4), jax.new_ref(jnp.zeros(8))
+
+    def function(batch):
+        total[...] += batch["x"]
+        return jax.vmap(jax.random.normal)(keys).reshape(2, 2), str(batch["names"][0])
+
+    assert len(jrs.audit(function, {"x": VECTOR, "names": np.array(["a"])}).steps) == 1
+    inside_jit = jax.jit(lambda y: len(jrs.audit(lambda p: p - y, COLUMN).findings))
+    assert inside_jit(VECTOR) == 1
+
+
+def test_steps_that_jax_adds_are_left_out():
+    (step,) = jrs.audit(jax.pmap(lambda x: x.reshape(4, 2)), jnp.zeros((2, 8))).steps
+    assert step.output_shape == (4, 2)
+    assert jrs.audit(jax.hessian(lambda x: jnp.sin(x).sum()), jnp.zeros((4, 3))).steps == []
+    assert len(jrs.audit(lambda x: (x[:, None, :2], x[:, 0]), jnp.zeros((4, 3))).steps) == 1
+
+
 def test_linen_modules_and_static_arguments():
     class Head(nn.Module):
         @nn.compact
@@ -209,6 +263,8 @@ def test_linen_modules_and_static_arguments():
 
     x = jax.ShapeDtypeStruct((8, 2, 3), "float32")
     report = jrs.audit(Head(), x, VECTOR, mode="train")
+    options = {"rngs": {"dropout": jax.random.key(1)}, "mutable": ["batch_stats"]}
+    assert severities(Head(), x, VECTOR, "train", **options) == ["error"]
     assert [finding.severity for finding in report.findings] == ["error"]
     assert [step.operation for step in report.steps].count("reshape") == 1
     variables = jax.eval_shape(partial(Head().init, mode=""), jax.random.key(0), x, VECTOR)
@@ -271,6 +327,18 @@ def test_collectives_on_an_auto_mesh(wrap):
     real = [kind for kind in collectives(function, x) if kind != "all-reduce"]
     assert sorted(item.kind for item in found) == sorted(real)
     assert jrs.audit(function, x).collectives is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "complex64"])
+def test_collectives_behind_new_state_are_found(dtype):
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
+    x = jax.ShapeDtypeStruct((3, 4), dtype, sharding=NamedSharding(mesh, P(None, "x")))
+
+    def remember(model, x):
+        model.calls = nnx.Variable(x.reshape(12))
+
+    (found,) = jrs.audit(remember, Counter(), x, collectives=True).collectives
+    assert found.kind == "all-gather"
 
 
 def test_collectives_on_an_explicit_mesh_are_those_asked_for():
