@@ -10,7 +10,7 @@ import numpy as np
 
 from ..algebra.admit import ShapeLike, Sizes, admit_shape
 from ..algebra.errors import ShapeError
-from ..algebra.symbolic import is_symbolic
+from ..algebra.symbolic import is_symbolic, surely_less, undecided
 from .inputs import Array, as_array, namespace
 
 MAX_ELEMENTS = 2**31 - 1  # positions are int32
@@ -45,6 +45,10 @@ class Bounded:
                 "jrs.reshape_dynamic(x, x.shape, bound=...)."
             )
         check_inside(array.shape, bound)
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            raise ShapeError(
+                "Bounded.pad works on the host, so it takes jax.random.key_data(keys)."
+            )
         data = np.zeros(bound, array.dtype)
         data[tuple(map(slice, array.shape))] = np.asarray(array)
         return cls(data, np.array(array.shape, np.int32))
@@ -111,5 +115,7 @@ def check_inside(shape: Sizes, bound: Sizes) -> None:
     if len(shape) != len(bound):
         raise ShapeError(f"the shape {shape} and the bound {bound} differ in rank.")
     for axis, (size, limit) in enumerate(zip(shape, bound, strict=True)):
-        if not is_symbolic(limit) and size > limit:
+        if surely_less(limit, size):
             raise ShapeError(f"the shape {shape} is past the bound {bound} on axis {axis}.")
+        if not surely_less(size - 1, limit):
+            raise undecided(f"{shape} is inside the bound {bound}", f"{limit} >= {size}")

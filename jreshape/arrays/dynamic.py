@@ -10,6 +10,7 @@ from jax import lax
 
 from ..algebra.admit import ShapeLike, Sizes, admit_choice
 from ..algebra.errors import ShapeError
+from ..algebra.symbolic import is_symbolic
 from . import planning
 from .bounded import Bounded, admit_bound
 from .inputs import Array, as_array, is_eager
@@ -84,7 +85,8 @@ def reshape_dynamic(
                 raise
             dims = None
         checks = source_dims is None  # else the host has settled it
-        if not checks and isinstance(source.data, np.ndarray) and out_sharding is None:
+        on_host = isinstance(source.data, np.ndarray) and not any(map(is_symbolic, bound))
+        if not checks and on_host and out_sharding is None:
             if dims is None:
                 return Bounded(np.zeros(bound, source.data.dtype), np.zeros_like(tensor), np.False_)
             return Bounded.pad(source.unpad().reshape(dims), bound)

@@ -67,7 +67,11 @@ def _through_host_if_large(
     pays = x.size * width >= HOST_BYTES and shape[-1] * width >= HOST_RUN_BYTES
     if not pays or not _is_plain_cpu_array(x):
         return compiled(x)
-    if x.weak_type or [device.platform for device in x.sharding.device_set] != ["cpu"]:
+    # In these cases jit's result is typed or placed otherwise than a host buffer would be.
+    if x.weak_type or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+        return compiled(x)
+    is_redirected = not x.committed and jax.default_device.value is not None
+    if is_redirected or [device.platform for device in x.sharding.device_set] != ["cpu"]:
         return compiled(x)
     copy = host.transposed_copy(host.borrow(x), shape, axes).reshape(output_shape)
     return host.adopt(copy, x.device, x.sharding if x.committed else None)

@@ -1,6 +1,6 @@
 """A plan's program as plain JAX primitives, or as NumPy calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
+from ..algebra.admit import Sizes
 from ..algebra.errors import ShapeError
 from ..algebra.lowering import Reduce, Reshape, Transpose
 from ..algebra.sharding import reshape_layout
@@ -31,17 +32,22 @@ SCOPE_PREFIX = "jreshape:"  # then the plan's description, for profilers and the
 
 
 def run_numpy(plan: "Plan", x: np.ndarray) -> np.ndarray:
-    for operation in plan.program:
-        if type(operation) is Reshape:
-            x = x.reshape(operation.shape)
-        elif type(operation) is Transpose:
-            x = x.transpose(operation.axes)
-        elif type(operation) is not Reduce:
-            x = np.broadcast_to(x, operation.shape)
-        elif isinstance(plan.reduction, str):
-            x = getattr(x, plan.reduction)(operation.axes)
-        else:
-            x = _call_reduction(plan, x, operation)
+    try:
+        for operation in plan.program:
+            if type(operation) is Reshape:
+                x = x.reshape(operation.shape)
+            elif type(operation) is Transpose:
+                x = x.transpose(operation.axes)
+            elif type(operation) is not Reduce:
+                x = np.broadcast_to(x, operation.shape)
+            elif isinstance(plan.reduction, str):
+                x = getattr(x, plan.reduction)(operation.axes)
+            else:
+                x = _call_reduction(plan, x, operation)
+    except ValueError as error:
+        if callable(plan.reduction):  # the user's own error
+            raise
+        raise ShapeError(f"cannot {plan} in NumPy: {error}") from None
     # np.broadcast_to gives a read-only view, but einops' users write into what repeat returns.
     return x.copy() if plan.verb == "repeat" and not x.flags.writeable else x
 
@@ -49,39 +55,53 @@ def run_numpy(plan: "Plan", x: np.ndarray) -> np.ndarray:
 def run_jax(plan: "Plan", x: Array) -> jax.Array:
     start = explicit_sharding(x)
     wanted = resolve(plan.out_sharding, plan.output_shape, x)
+    typed = wanted and wanted.mesh.explicit_axes and restricted(wanted, wanted.mesh.explicit_axes)
+    blocked: list[Hashable] = []
     with jax.named_scope(SCOPE_PREFIX + plan.description):
         for operation in plan.program:
             if type(operation) is Reshape:
-                sharding = start and _reshaped_sharding(plan, x, operation, start, wanted)
+                if typed and operation is plan.program[-1]:
+                    sharding = typed
+                else:
+                    sharding = start and _reshaped_sharding(x, operation.shape, blocked)
                 x = lax.reshape(x, operation.shape, out_sharding=sharding)
             elif type(operation) is Transpose:
                 x = lax.transpose(x, operation.axes)
             elif type(operation) is not Reduce:
-                rank = len(operation.shape)
-                x = lax.broadcast_in_dim(x, operation.shape, range(rank - x.ndim, rank))
+                shape = operation.shape
+                sharding = (
+                    _stretched_sharding(x, shape, plan.output_shape, typed) if typed else None
+                )
+                kept = range(len(shape) - x.ndim, len(shape))
+                x = lax.broadcast_in_dim(x, shape, kept, out_sharding=sharding)
             elif isinstance(plan.reduction, str):
                 x = _reducer(plan.reduction, x, operation)(x)
             else:
                 x = _call_reduction(plan, x, operation)
-        return x if wanted is None else place(x, wanted)
+        if wanted is not None:
+            return place(x, wanted)
+    if start and blocked:  # what is left of the sharding is the cheapest thing to ask for
+        raise must_move(plan.description, start, blocked[0], repr(jax.typeof(x).sharding.spec))
+    return x
 
 
-def _reshaped_sharding(
-    plan: "Plan", x: Array, operation: Reshape, start: NamedSharding, wanted: NamedSharding | None
-) -> NamedSharding:
+def _reshaped_sharding(x: Array, shape: Sizes, blocked: list[Hashable]) -> NamedSharding:
     """Always stated, even for a replicated `x`: under vmap its hidden axis may be sharded."""
-    if wanted is not None and operation is plan.program[-1]:
-        return restricted(wanted, wanted.mesh.explicit_axes)
     sharding = jax.typeof(x).sharding
-    layout, blocked = reshape_layout(
-        x.shape, layout_of(sharding), operation.shape, sharding.mesh.shape
-    )
-    if blocked and wanted is None:
-        rest, _ = reshape_layout(
-            plan.input_shape[:1], layout_of(start)[:1], plan.output_shape[:1], start.mesh.shape
-        )
-        raise must_move(plan.description, start, blocked[0], repr(with_layout(start, rest).spec))
+    layout, lost = reshape_layout(x.shape, layout_of(sharding), shape, sharding.mesh.shape)
+    blocked += lost
     return with_layout(sharding, layout)
+
+
+def _stretched_sharding(
+    x: Array, shape: Sizes, final: Sizes, wanted: NamedSharding
+) -> NamedSharding:
+    """Each device makes only its own repeats. Resharding them later would gather in the gradient."""
+    layout, _ = reshape_layout(final, layout_of(wanted), shape, wanted.mesh.shape)
+    own = ((),) * (len(shape) - x.ndim) + layout_of(jax.typeof(x).sharding)
+    taken = {name for names in own for name in names}
+    free = (tuple(name for name in names if name not in taken) for names in layout)
+    return with_layout(wanted, [old or new for old, new in zip(own, free, strict=True)])
 
 
 def _reducer(name: str, x: Array, operation: Reduce) -> Callable[[Array], Array]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..algebra.errors import ShapeError
 from ..algebra.shape import Shape
+from .placement import sharded_alike
 
 # JAX in gives JAX out and NumPy gives NumPy. A union would make callers' type checkers
 # reject `.at[...]` on every result.
@@ -45,7 +46,7 @@ def as_array(x: Any) -> Array:
         return _stack(x)
     if isinstance(x, int | float | complex):
         return jnp.asarray(x)
-    if hasattr(x, "__jax_array__"):  # an nnx.Param, for one
+    if getattr(x, "__jax_array__", None):  # an nnx.Param, for one
         return as_array(x.__jax_array__())
     raise ShapeError(
         f"expected a JAX or NumPy array, got the {type(x).__name__} {reprlib.repr(x)}."
@@ -66,4 +67,4 @@ def _stack(items: list[Any] | tuple[Any, ...]) -> Array:
                 f"cannot stack a list whose item 0 has shape {arrays[0].shape} "
                 f"and whose item {position} has shape {array.shape}."
             )
-    return namespace(*arrays).stack(arrays)
+    return namespace(*arrays).stack(sharded_alike(arrays))

@@ -86,6 +86,15 @@ def place(x: Any, sharding: NamedSharding) -> Any:
     return x
 
 
+def sharded_alike(arrays: list[Any]) -> list[Any]:
+    """Arrays to be stacked. A replicated one takes the others' sharding, which moves no data."""
+    split = [s for s in map(explicit_sharding, arrays) if s is not None and any(layout_of(s))]
+    if len({layout_of(sharding) for sharding in split}) > 1:
+        specs = ", ".join(str(sharding.spec) for sharding in split)
+        raise ShardingError(f"cannot stack a list sharded as {specs}: reshard its items alike.")
+    return [jax.sharding.reshard(x, split[0]) for x in arrays] if split else arrays
+
+
 def must_move(call: str, sharding: NamedSharding, mesh_axis: Hashable, fix: str) -> ShardingError:
     array_axis = next(axis for axis, names in enumerate(layout_of(sharding)) if mesh_axis in names)
     return ShardingError(

@@ -25,7 +25,7 @@ def is_traced(shape: Any) -> bool:
 
 def known_entries(shape: Any) -> list[Any]:
     """Python numbers, which no dtype can truncate. Whole floats become integers."""
-    if hasattr(shape, "dtype"):
+    if hasattr(shape, "dtype") and not isinstance(shape, np.generic):
         check_tensor(shape)
         shape = np.asarray(shape)
         if shape.dtype.kind in "iu":
@@ -81,7 +81,7 @@ def as_tensor(shape: Any) -> Array:
         tensor: Array = shape
     elif is_traced(shape):
         with jax.numpy_dtype_promotion("standard"):
-            tensor = jnp.stack([e if is_traced(e) else as_tensor([e])[0] for e in shape])
+            tensor = jnp.stack(list(map(_as_entry, shape)))
     else:
         entries = known_entries(shape)
         admit_shape([e for e in entries if type(e) not in (int, float)], "the shape")
@@ -92,6 +92,15 @@ def as_tensor(shape: Any) -> Array:
         tensor = (jnp if any(map(is_symbolic, sizes)) else np).array(sizes, np.int32)
     check_tensor(tensor)
     return tensor
+
+
+def _as_entry(size: Any) -> Array:
+    if not is_traced(size):
+        return as_tensor([size])[0]
+    if size.ndim != 0 or not _is_real(size.dtype):
+        raise ShapeError(f"a size is one number, got {size.dtype} of shape {size.shape}.")
+    # A narrow type would round or wrap the other entries.
+    return size.astype(jnp.float32) if size.dtype.itemsize < 4 else size
 
 
 def traced_dims(count: Array, shape: Array, bound: Sizes) -> tuple[Array, Array]:
@@ -128,8 +137,7 @@ def raise_unless(valid: Array, source: Array, shape: Array, bound: Sizes, mesh: 
 
     @custom_vmap
     def check(valid: Array, *sizes: Array) -> Array:
-        passed = lax.cond(valid.all(), valid.all, partial(ask_host, valid, *sizes))
-        return lax.broadcast(passed, valid.shape)
+        return valid & lax.cond(valid.all(), valid.all, partial(ask_host, valid, *sizes))
 
     @check.def_vmap
     def check_all(count: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:

@@ -16,7 +16,7 @@ from ..arrays.dynamic import reshape_dynamic
 from ..arrays.layers import ReshapeDynamic
 from ..arrays.plans import Plan
 from .coreml_import import REDUCTIONS
-from .files import PathLike
+from .files import PathLike, check_names
 
 MAX_CORE_ML_RANK = 5
 
@@ -39,8 +39,7 @@ def export(
             need `input_shape` and the output's `rank`.
         name: The name of the last layer, and the prefix of the others.
     """
-    if len({input_name, shape_name, output_name} - {""}) != 3:
-        raise ShapeError("input_name, shape_name and output_name must all differ.")
+    check_names(input_name, output_name, *[shape_name] * (not isinstance(what, Plan)))
     if isinstance(what, Plan):
         with explained(f"cannot export {what} to Core ML"):
             if input_shape is not None or rank is not None:
@@ -87,9 +86,10 @@ def _add_plan(builder: Any, plan: Plan, name: str, source: str, output_name: str
     if plan.reduction is not None and plan.reduction not in REDUCTIONS:
         raise ShapeError(f"Core ML reduces only by {', '.join(REDUCTIONS)}.")
     operations = list(_operations(plan)) or [Reshape(plan.output_shape)]
+    prefix = f"{source}_to_{output_name}"  # longer than either, so no blob takes their names
     for position, operation in enumerate(operations, 1):
         is_last = position == len(operations)
-        target = output_name if is_last else f"{output_name}_{position}"
+        target = output_name if is_last else f"{prefix}_{position}"
         wiring = {"input_name": source, "output_name": target}
         wiring["name"] = name if is_last else f"{name}_{position}"
         if type(operation) is Transpose:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from coremltools.models import MLModel
 from coremltools.proto import Model_pb2, NeuralNetwork_pb2
 
@@ -15,7 +16,7 @@ from ..arrays.inputs import Array
 from ..arrays.verbs import broadcast_to, flatten, rearrange, reshape
 from . import operators
 from .files import opened
-from .graph import Declared, Node, as_function, node_as_function
+from .graph import ANY_SHAPE, Declared, Node, as_function, node_as_function
 from .operators import as_tensor, integers
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod")
@@ -78,10 +79,10 @@ def _node(layer: Any) -> Node:
     with explained(f"cannot read {label}"):
         if kind not in _LAYERS:
             raise ShapeError(f"this kind is not supported. These are: {', '.join(_LAYERS)}.")
-        count = 2 if kind.endswith(("Like", "Dynamic")) else 1
+        count = 2 if kind.endswith(("Like", "Dynamic")) else int(kind != "loadConstantND")
         if (len(layer.input), len(layer.output)) != (count, 1):
             raise ShapeError(
-                f"it needs {count} input{'s' * (count > 1)} and 1 output, "
+                f"it needs {count} input{'s' * (count != 1)} and 1 output, "
                 f"and has {len(layer.input)} and {len(layer.output)}."
             )
         params = deepcopy(getattr(layer, kind))  # the user may go on editing the message
@@ -91,7 +92,10 @@ def _node(layer: Any) -> Node:
                 raise ShapeError(f"its {field} is empty.")
         if getattr(params, "mode", 0) not in (0, _CHANNEL_LAST):
             raise ShapeError(f"its mode, {params.mode}, is not CHANNEL_FIRST or CHANNEL_LAST.")
-    return Node(label, tuple(layer.input), layer.output[0], partial(_LAYERS[kind], params))
+    function, takes_shapes = partial(_LAYERS[kind], params), kind.endswith("Dynamic")
+    return Node(
+        label, tuple(layer.input), layer.output[0], function, takes_shapes, kind == "getShape"
+    )
 
 
 def _declared(feature: Any, exact: bool) -> Declared:
@@ -99,8 +103,9 @@ def _declared(feature: Any, exact: bool) -> Declared:
     if (kind := feature.type.WhichOneof("Type")) != "multiArrayType":
         raise ShapeError(f"the input {feature.name!r} is of {kind}; only arrays are supported.")
     array = feature.type.multiArrayType
-    is_fixed = exact and array.WhichOneof("ShapeFlexibility") is None
-    return (tuple(array.shape) or None) if is_fixed else None
+    if not array.shape or array.WhichOneof("ShapeFlexibility"):
+        return ANY_SHAPE
+    return tuple(array.shape) if exact else (..., *array.shape)
 
 
 def _as_image(x: Array) -> Array:
@@ -164,6 +169,11 @@ def _reduce(reduction: str, params: Any, x: Array) -> Array:
     return _at_least_1d(operators.reduce_axes(x, axes, reduction, params.keepDims))
 
 
+def _constant(params: Any) -> np.ndarray:
+    half = np.frombuffer(params.data.float16Value, np.float16, len(params.data.float16Value) // 2)
+    return reshape(np.array(params.data.floatValue or half, np.float32), params.shape)
+
+
 def _at_least_1d(x: Array) -> Array:
     return x if x.ndim else reshape(x, 1)
 
@@ -186,6 +196,7 @@ _LAYERS: dict[str, Callable[..., Array]] = {
     "broadcastToDynamic": lambda _, x, shape: broadcast_to(x, _sizes(shape)),
     "broadcastToStatic": lambda params, x: broadcast_to(x, params.targetShape),
     "broadcastToLike": lambda _, x, like: broadcast_to(x, like.shape),
+    "loadConstantND": _constant,
     # So that every exported plan loads back.
     **{f"reduce{name.title()}": partial(_reduce, name) for name in REDUCTIONS},
 }

@@ -26,6 +26,11 @@ def needing_extra(extra: str, package: str) -> Iterator[None]:
         ) from error
 
 
+def check_names(*names: Any) -> None:
+    if not all(name and isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ShapeError(f"the inputs and the output need names that differ, got {names}.")
+
+
 @contextmanager
 def opened(source: Any, message_type: Any, kind: str) -> Iterator[tuple[Any, Path | None]]:
     """The model and its file, if it has one. Errors raised inside name the file."""

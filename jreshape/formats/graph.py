@@ -4,19 +4,21 @@ Shape tensors stay in NumPy, so they are still known under `jit`, and nothing ru
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..algebra.admit import MAX_RANK
+from ..algebra.admit import Sizes
 from ..algebra.errors import ShapeError, explained
 from ..algebra.symbolic import is_symbolic, same_count
-from ..arrays.inputs import Array, as_array, is_eager
+from ..arrays.inputs import Array, as_array
 
-Declared: TypeAlias = tuple[int | None, ...] | None  # None stands for any size, or any shape
+# A size of None is any size, and a leading ... is any more axes.
+Declared: TypeAlias = tuple[Any, ...]
+ANY_SHAPE = (...,)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Node:
     inputs: tuple[str, ...]
     output: str
     function: Callable[..., Array]
+    takes_shapes: bool = False  # its inputs after the first must be known while tracing
+    measures: bool = False  # it reads only its input's shape
 
 
 def as_function(
@@ -36,6 +40,7 @@ def as_function(
 ) -> Callable[..., Any]:
     names = [name for name, _ in inputs]
     last_reader = _check_wiring([*names, *constants], nodes, outputs)
+    needed = _needed_while_tracing(nodes)
 
     def model(*arrays: Array) -> Any:
         if len(arrays) != len(names):
@@ -47,7 +52,8 @@ def as_function(
         values = dict(constants)
         for (name, declared), array in zip(inputs, arrays, strict=True):
             with explained(f"input {name!r} of {label}"):
-                values[name] = _admit_input(array, declared)
+                values[name] = _on_host(array) if name in needed else as_array(array)
+                _check_declared(values[name].shape, declared)
         for position, node in enumerate(nodes):
             operands = [values[name] for name in node.inputs]
             for name in node.inputs:
@@ -55,7 +61,8 @@ def as_function(
                     values.pop(name, None)
             with explained(f"in {node.label}"):
                 values[node.output] = node.function(*operands)
-        results = tuple(_without_symbols(values[name]) for name in outputs)
+        in_jax = any(isinstance(array, jax.Array) for array in arrays)
+        results = tuple(_as_result(values[name], in_jax) for name in outputs)
         return results[0] if len(results) == 1 else results
 
     return model
@@ -66,8 +73,10 @@ def node_as_function(node: Node) -> Callable[..., Any]:
     names = tuple(
         f"{name}#{i}" if name in node.inputs[:i] else name for i, name in enumerate(node.inputs)
     )
-    alone = Node(node.label, names, node.output, node.function)
-    return as_function(node.label, [(name, None) for name in names], {}, [alone], [node.output])
+    alone = replace(node, inputs=names)
+    return as_function(
+        node.label, [(name, ANY_SHAPE) for name in names], {}, [alone], [node.output]
+    )
 
 
 def _check_wiring(
@@ -90,20 +99,38 @@ def _check_wiring(
     return last_reader
 
 
-def _admit_input(value: Any, declared: Declared) -> Array:
-    x = as_array(value)
-    if declared is not None and not (
-        len(declared) == x.ndim
-        and all(a is None or same_count([a], [b]) for a, b in zip(declared, x.shape, strict=True))
+def _needed_while_tracing(nodes: Sequence[Node]) -> set[str]:
+    needed: set[str] = set()
+    for node in reversed(nodes):
+        if node.output in needed and not node.measures:
+            needed.update(node.inputs)
+        elif node.takes_shapes:
+            needed.update(node.inputs[1:])
+    return needed
+
+
+def _on_host(value: Any) -> Array:
+    """Under jit, any operation on a closed-over JAX array would turn it into a tracer."""
+    if isinstance(value, list | tuple) and any(map(is_symbolic, value)):
+        return np.array(value, object)
+    x = np.asarray(value) if isinstance(value, int) else as_array(value)
+    return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
+def _check_declared(shape: Sizes, declared: Declared) -> None:
+    fixed = tuple(size for size in declared if size is not ...)
+    given = shape if fixed == declared else shape[max(len(shape) - len(fixed), 0) :]
+    if len(given) != len(fixed) or not all(
+        a is None or same_count([a], [b]) for a, b in zip(fixed, given, strict=True)
     ):
-        raise ShapeError(f"the model declares the shape {declared}, got {x.shape}.")
-    # Under jit, any operation on a closed-over JAX array would turn it into a tracer.
-    closed_over = not is_eager() and not isinstance(x, jax.core.Tracer)
-    if closed_over and x.size <= MAX_RANK and jnp.issubdtype(x.dtype, jnp.number):
-        return np.asarray(x)
-    return x
+        raise ShapeError(f"the model declares the shape {fixed}, got {shape}.")
 
 
-def _without_symbols(x: Array) -> Array:
-    has_symbols = isinstance(x, np.ndarray) and x.dtype == object and any(map(is_symbolic, x.flat))
-    return jnp.array(x.tolist()) if has_symbols else x
+def _as_result(x: Array, in_jax: bool) -> Array:
+    """With JAX inputs, what was folded on the host goes to JAX too, unless that would cut it."""
+    if isinstance(x, jax.Array):
+        return x
+    if x.dtype == object:
+        is_shape = x.size and all(type(size) is int or is_symbolic(size) for size in x.flat)
+        return jnp.array(x.tolist()) if is_shape else x
+    return jnp.asarray(x) if in_jax and jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x

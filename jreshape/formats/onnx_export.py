@@ -13,7 +13,7 @@ from ..algebra.errors import ShapeError, explained
 from ..algebra.lowering import Broadcast, Reduce, Transpose
 from ..algebra.symbolic import is_symbolic
 from ..arrays.plans import Plan
-from .files import PathLike
+from .files import PathLike, check_names
 
 OPSET, IR_VERSION = 21, 10
 
@@ -70,8 +70,7 @@ class _Chain:
     """Nodes, each of which reads the one before."""
 
     def __init__(self, input_name: str, output_name: str) -> None:
-        if not input_name or not output_name or input_name == output_name:
-            raise ShapeError("the input and the output need different names.")
+        check_names(input_name, output_name)
         self.current, self.output_name = input_name, output_name
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
@@ -107,7 +106,7 @@ def _add_reduction(chain: _Chain, reduction: str, axes: Sizes, result: np.dtype)
 
 def _dtypes(plan: Plan, dtype: Any) -> tuple[np.dtype, np.dtype]:
     try:
-        given = np.dtype(dtype)
+        given = np.dtype("float32" if dtype is None else dtype)
         helper.np_dtype_to_tensor_dtype(given)
     except (TypeError, ValueError):
         raise ShapeError(f"{dtype!r} is not a dtype that ONNX has.") from None

@@ -1,5 +1,6 @@
 """From ONNX operators to jreshape's verbs."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnx.external_data_helper import ExternalDataInfo
 
 from ..algebra.admit import admit_axis, admit_integer
 from ..algebra.broadcasting import broadcast_shapes
@@ -17,7 +19,7 @@ from ..arrays import verbs
 from ..arrays.inputs import Array, namespace
 from . import operators
 from .files import PathLike, opened
-from .graph import Declared, Node, as_function, node_as_function
+from .graph import ANY_SHAPE, Declared, Node, as_function, node_as_function
 from .operators import as_tensor, integers, known
 
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may change what these mean
@@ -38,7 +40,7 @@ def load(model_or_path: onnx.ModelProto | PathLike) -> Callable[..., Any]:
         if graph.sparse_initializer:
             raise ShapeError("sparse initializers are not supported.")
         nodes = [_node(node, context, f"node {i}") for i, node in enumerate(graph.node)]
-        constants = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
+        constants = _initializers(graph, path)
         inputs = [(x.name, _declared(x)) for x in graph.input if x.name not in constants]
         outputs = [output.name for output in graph.output]
         return as_function(str(path or "the ONNX model"), inputs, constants, nodes, outputs)
@@ -71,13 +73,31 @@ def _node(node: onnx.NodeProto, context: Any, place: str) -> Node:
             standard = onnx.NodeProto(
                 op_type=node.op_type, input=node.input, output=node.output, attribute=node.attribute
             )
+            # The checker lets names that start with __ through: they are private notes.
+            attributes = {a.name: _attribute(a) for a in node.attribute if a.name[:2] != "__"}
             onnx.checker.check_node(standard, context)
-            attributes = {a.name: _attribute(a) for a in node.attribute}
         except (onnx.checker.ValidationError, ValueError) as error:
             raise ShapeError(f"in opset {context.opset_imports['']}: {error}") from None
+        if node.op_type == "Concat" and not all(node.input):
+            raise ShapeError("one of its inputs has no name.")
     attributes.pop("consumed_inputs", None)  # a memory hint in opset 1
     function = partial(_OPERATORS[node.op_type], **attributes)
-    return Node(label, tuple(filter(None, node.input)), node.output[0], function)
+    inputs, measures = tuple(filter(None, node.input)), node.op_type in ("Shape", "Size")
+    return Node(label, inputs, node.output[0], function, node.op_type != "Concat", measures)
+
+
+def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, np.ndarray]:
+    """No more is read from a file than it holds, however many tensors point into it."""
+    arrays, bytes_read = {}, Counter[int]()
+    for tensor in graph.initializer:
+        arrays[tensor.name] = _array(tensor, path)
+        if path and tensor.data_location == tensor.EXTERNAL:
+            info = ExternalDataInfo(tensor)
+            file = (path.parent / info.location).stat()
+            bytes_read[file.st_ino] += info.length or file.st_size - (info.offset or 0)
+            if bytes_read[file.st_ino] > file.st_size:
+                raise ShapeError(f"the tensor {tensor.name!r} overlaps others in {info.location}.")
+    return arrays
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -106,7 +126,7 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     dims = value.type.tensor_type.shape.dim
     return (
         tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims)
-        or None
+        or ANY_SHAPE  # as in onnxruntime, which does not check a declared scalar
     )
 
 

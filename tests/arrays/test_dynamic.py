@@ -267,3 +267,26 @@ def test_export_and_serialization():
 def test_refusals(call, message):
     with pytest.raises(jrs.ShapeError, match=message):
         call()
+
+
+def test_a_symbolic_bound_is_never_silently_too_small():
+    (n,) = jax.export.symbolic_shape("n")
+    like = jax.ShapeDtypeStruct((n,), "float32")
+
+    def regroup(y, on_error):
+        x = np.ones(6, "float32")
+        return jrs.reshape_dynamic(x, (2, 3), bound=(y.shape[0], 4), on_error=on_error).valid
+
+    with pytest.raises(jrs.ShapeError, match="n >= 2"):
+        jax.eval_shape(lambda y: regroup(y, "raise"), like)
+    exported = jax.export.export(jax.jit(lambda y: regroup(y, "mask")))(like)
+    assert [bool(exported.call(jnp.ones(size))) for size in (1, 2)] == [False, True]
+
+
+def test_entries_of_a_traced_shape():
+    regroup = jax.jit(lambda n: jrs.reshape_dynamic(jnp.ones(514), (n, 257), bound=(2, 257)).dims)
+    assert regroup(jnp.bfloat16(2)).tolist() == regroup(jnp.int8(2)).tolist() == [2, 257]
+    for bad in (True, jnp.array([2])):
+        with pytest.raises(jrs.ShapeError, match="a size is one number"):
+            regroup(bad)
+    assert jrs.reshape_dynamic(np.ones((2, 3)), np.int64(6)).shape == (6,)

@@ -116,10 +116,21 @@ def test_axes_are_not_merged_on_an_auto_mesh():
     assert jrs.rearrange(x, "a b c d e -> a b d (c e)").sharding.shard_shape((3, 4, 5, 18))[1] == 2
 
 
-def test_with_jit_disabled_or_a_mesh_set(lowering):
+def test_a_wide_array_stays_wide_after_x64_is_turned_off(lowering):
+    with jax.enable_x64():
+        x = jnp.ones((2, 4, 4, 3), "float64")
+    plan = lowering(jrs.plan.rearrange(x.shape, PATCHES, p=2, q=2))
+    assert plan(x).dtype == jax.jit(plan)(x).dtype
+
+
+def test_inside_jax_contexts(lowering):
     x = jnp.asarray(counting((2, 4, 4, 3)))
     plan = lowering(jrs.plan.rearrange(x.shape, PATCHES, p=2, q=2))
-    for context in (jax.disable_jit, lambda: jax.set_mesh(jax.make_mesh((2,), ("x",)))):
+    for context in (
+        jax.disable_jit,
+        lambda: jax.set_mesh(jax.make_mesh((2,), ("x",))),
+        lambda: jax.default_device(jax.devices()[2]),
+    ):
         with context():
             found, expected = plan(x), jax.jit(plan)(x)
         assert_same(found, expected)

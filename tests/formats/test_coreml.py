@@ -145,6 +145,20 @@ def test_the_older_mapping_reads_a_vector_as_channels():
     assert_same(coreml.load(network.spec)(X.reshape(2, 12)), X.reshape(2, 2, 2, 3))
 
 
+def test_the_older_mapping_checks_the_declared_axes():
+    network = builder(exact=False, x=(2, 3, 4))
+    network.add_flatten("it", 0, "x", "y")
+    with pytest.raises(jrs.ShapeError, match=r"declares the shape \(2, 3, 4\)"):
+        coreml.load(network.spec)(X.T)
+
+
+def test_a_stored_shape_jits():
+    network = builder(x=(2, 3, 4))
+    network.add_load_constant_nd("shape", "s", np.array([-1.0, 6.0]), (2,))
+    network.add_reshape_dynamic("it", ["x", "s"], "y")
+    assert_same(jax.jit(coreml.load(network.spec))(X), X.reshape(4, 6))
+
+
 def test_other_kinds_of_model_are_named(tmp_path):
     program = Model(specificationVersion=6, mlProgram={"version": 1})
     inner = tmp_path / "a.mlpackage/Data/com.apple.CoreML/model.mlmodel"

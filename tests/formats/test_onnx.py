@@ -179,6 +179,33 @@ def test_a_closed_over_shape_stays_known_through_other_nodes():
         jax.jit(model)(jnp.zeros(6), shape)
 
 
+def test_closed_over_data_stays_in_jax():
+    w = jnp.ones((4, 4))
+    model = jonnx.load(model_of([node("Shape", "x", "s"), node("Reshape", "x s")]))
+    assert jax.jit(lambda i: model(w)[i])(0).shape == (4,)
+    ones = numpy_helper.from_array(np.ones(1, "float32"), "one")
+    filled = jonnx.load(model_of([node("Shape", "x", "s"), node("Expand", "one s")], one=ones))
+    assert isinstance(filled(w), jax.Array)
+
+
+def test_symbolic_sizes_in_lists_and_in_results():
+    reshape = jonnx.from_node(node("Reshape", "x s", __note=1), 21)
+    width = jonnx.load(model_of([node("Shape", "x", "s"), node("Gather", "s i")], i=1))
+    function = jax.jit(lambda x: (reshape(x, [x.shape[0], -1]), width(x)))
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3, 4"), "float32")
+    flat, three = jax.export.export(function)(any_batch).call(jnp.zeros((2, 3, 4)))
+    assert (flat.shape, three) == ((2, 12), 3)
+
+
+def test_tensors_cannot_read_one_external_file_many_times(tmp_path):
+    (tmp_path / "shape.bin").write_bytes(int64([3, 2]).tobytes())
+    model = with_external_shape("shape.bin")
+    model.graph.initializer.append(with_external_shape("./shape.bin").graph.initializer[0])
+    (tmp_path / "model").write_bytes(model.SerializeToString())
+    with pytest.raises(jrs.ShapeError, match="overlaps"):
+        jonnx.load(tmp_path / "model")
+
+
 def test_sizes_past_int32_are_not_cut():
     model = jonnx.load(model_of([node("Reshape", "x s")], s=[2**32 + 3]))
     with pytest.raises(jrs.ShapeError, match="4294967299"):
@@ -258,6 +285,8 @@ def test_bad_calls():
         model(np.zeros((2, 4, 3)))
     with pytest.raises(jrs.ShapeError, match="holds integers"):
         jonnx.from_node(node("Reshape", "x s"), 21)(np.zeros(6), np.array([6.0]))
+    with pytest.raises(jrs.ShapeError, match="in NumPy"):
+        jonnx.from_node(node("Expand", "x s"), 21)(np.zeros(1), [2**40] * 3)
     with pytest.raises(jrs.ShapeError, match="not all indices"):
         jonnx.from_node(node("Gather", "x i"), 21)(jnp.zeros(6), [6])
 
