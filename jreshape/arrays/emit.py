@@ -57,6 +57,7 @@ def run_jax(plan: "Plan", x: Array) -> jax.Array:
     wanted = resolve(plan.out_sharding, plan.output_shape, x)
     typed = wanted and wanted.mesh.explicit_axes and restricted(wanted, wanted.mesh.explicit_axes)
     blocked: list[Hashable] = []
+    sharding: NamedSharding | None
     with jax.named_scope(SCOPE_PREFIX + plan.description):
         for operation in plan.program:
             if type(operation) is Reshape:
@@ -96,7 +97,7 @@ def _reshaped_sharding(x: Array, shape: Sizes, blocked: list[Hashable]) -> Named
 def _stretched_sharding(
     x: Array, shape: Sizes, final: Sizes, wanted: NamedSharding
 ) -> NamedSharding:
-    """Each device makes only its own repeats. Resharding them later would gather in the gradient."""
+    """Each device makes its own repeats. Resharding them later would gather in the gradient."""
     layout, _ = reshape_layout(final, layout_of(wanted), shape, wanted.mesh.shape)
     own = ((),) * (len(shape) - x.ndim) + layout_of(jax.typeof(x).sharding)
     taken = {name for names in own for name in names}

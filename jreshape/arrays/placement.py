@@ -92,7 +92,7 @@ def sharded_alike(arrays: list[Any]) -> list[Any]:
     if len({layout_of(sharding) for sharding in split}) > 1:
         specs = ", ".join(str(sharding.spec) for sharding in split)
         raise ShardingError(f"cannot stack a list sharded as {specs}: reshard its items alike.")
-    return [jax.sharding.reshard(x, split[0]) for x in arrays] if split else arrays
+    return [place(x, split[0]) if split and explicit_sharding(x) else x for x in arrays]
 
 
 def must_move(call: str, sharding: NamedSharding, mesh_axis: Hashable, fix: str) -> ShardingError:

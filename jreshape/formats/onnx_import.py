@@ -104,7 +104,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
         return _array(value, None)
-    if attribute.type == attribute.SPARSE_TENSOR or attribute.name.startswith("value_string"):
+    if attribute.type == attribute.SPARSE_TENSOR or "value_string" in str(attribute.name):
         raise ShapeError(f"the attribute {attribute.name} is not supported.")
     return value.decode() if isinstance(value, bytes) else value
 
