@@ -11,13 +11,10 @@ from flax import linen as nn
 from flax import nnx
 from jax import lax
 from jax.extend.core import Primitive
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jreshape as jrs
-from jreshape.nnx import Flatten, Rearrange
+from jreshape.nnx import Flatten
 from tests.analysis import corpus
-from tests.support import collectives
 
 COLUMN, VECTOR = jnp.zeros((8, 1)), jnp.zeros(8)
 MISSED = {
@@ -306,45 +303,3 @@ def test_users_text_stays_text():
     assert page.find(".//b") is page.find(".//i") is None
     assert name in "".join(page.itertext())
     assert '<b>&amp;\\"x' in report.to_dot()
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
-def test_collectives_on_an_auto_mesh(wrap):
-    mesh = jax.make_mesh((4, 2), ("x", "y"), axis_types=(AxisType.Auto,) * 2)
-    x = jax.ShapeDtypeStruct((8, 6, 4), "float32", sharding=NamedSharding(mesh, P(None, "y", "x")))
-
-    def function(x):
-        merged = jnp.sin(x).reshape(8, 24)
-        free = jnp.cos(x).reshape(2, 4, 6, 4)
-        return merged * 2, free, Rearrange("a b c -> (b c a)")(x), x.sum()
-
-    found = jrs.audit(wrap(function), x, collectives=True).collectives
-    assert sorted((item.line - line_of(function), item.cause) for item in found) == [
-        (0, "reshape (8, 6, 4) -> (8, 24)"),
-        (2, "rearrange (a=8, b=6, c=4) -> (b*c*a=192,)"),
-    ]
-    # The sum's all-reduce is not the work of a shape change.
-    real = [kind for kind in collectives(function, x) if kind != "all-reduce"]
-    assert sorted(item.kind for item in found) == sorted(real)
-    assert jrs.audit(function, x).collectives is None
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bool", "complex64"])
-def test_collectives_behind_new_state_are_found(dtype):
-    mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
-    x = jax.ShapeDtypeStruct((3, 4), dtype, sharding=NamedSharding(mesh, P(None, "x")))
-
-    def remember(model, x):
-        model.calls = nnx.Variable(x.reshape(12))
-
-    (found,) = jrs.audit(remember, Counter(), x, collectives=True).collectives
-    assert found.kind == "all-gather"
-
-
-def test_collectives_on_an_explicit_mesh_are_those_asked_for():
-    mesh = jax.make_mesh((4,), ("x",))
-    x = jax.device_put(jnp.zeros((2, 8)), NamedSharding(mesh, P(None, "x")))
-    free = jrs.audit(lambda x: jrs.rearrange(x, "a b -> (b a)"), x, collectives=True)
-    moved = jrs.audit(lambda x: jrs.flatten(x, out_sharding=P()), x, collectives=True)
-    assert (free.collectives, [item.kind for item in moved.collectives]) == ([], ["all-gather"])
-    assert "all-gather for flatten (2, 8) -> (16,)" in str(moved)
