@@ -94,10 +94,12 @@ def check_backward_rules(model):
 
 
 def save_picture(originals, reconstructions, path):
-    sheet = jrs.rearrange([originals, reconstructions], "row n (h w) -> (row h) (n w)", h=8)
+    digits = jrs.rearrange([originals, reconstructions], "row n (h w) -> row n h w", h=8)
+    spaced = np.pad(digits, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    sheet = jrs.rearrange(spaced, "row n h w -> (row h) (n w)")
     figure, axes = plt.subplots(figsize=(10, 2), layout="constrained")
     axes.imshow(sheet, cmap="gray_r")
-    axes.set(xticks=[], yticks=[3.5, 11.5], yticklabels=["held out", "rebuilt"])
+    axes.set(xticks=[], yticks=[4.5, 14.5], yticklabels=["held out", "rebuilt"])
     figure.savefig(path)
     print(f"saved {path}")
 

@@ -37,6 +37,7 @@ def audit(
     inputs = [(values.fresh(var.aval.shape), 0) for var in closed.jaxpr.invars]
     walk = Walk()
     walk.jaxpr(closed.jaxpr, inputs, caller, Scope(), closed.consts)
-    findings = sorted(filter(None, walk.findings.values()), key=lambda x: x.severity != "error")
+    distinct = dict.fromkeys(filter(None, walk.findings.values()))
+    findings = sorted(distinct, key=lambda finding: finding.severity != "error")
     communication = caused_by_shapes(closed, arrays, caller) if collectives else None
     return Report(walk.steps, findings, communication, walk.ancestors)

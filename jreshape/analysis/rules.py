@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import gcd, isqrt, prod
 from operator import mul
-from typing import NamedTuple
 
 from ..algebra.admit import Sizes
 from .report import Finding, Severity
@@ -15,7 +15,8 @@ from .values import Origin, Units, Value
 _MOST_COLOURS = 4
 
 
-class Suspicion(NamedTuple):
+@dataclass(frozen=True, eq=False)  # one line can be excused in one call and not in the next
+class Suspicion:
     """All pairs were made. They look like a mistake if they are then summed to one number, as in
     a loss, and like a matrix that was meant if they meet another."""
 

@@ -40,7 +40,7 @@ class Walk:
     def __init__(self) -> None:
         self.steps: list[ShapeStep] = []
         self.ancestors: dict[ShapeStep, tuple[int, int]] = {}  # its bit, and those it depends on
-        self.findings: dict[Finding, Finding | None] = {}  # as first found, and as it now stands
+        self.findings: dict[Finding | rules.Suspicion, Finding | None] = {}  # None once excused
 
     def jaxpr(
         self, jaxpr: Any, inputs: Sequence[_Traced], site: Site, scope: Scope, consts: Any = ()
@@ -91,9 +91,9 @@ class Walk:
     def _excuse(self, suspicion: rules.Suspicion, *, fully: bool) -> None:
         """All pairs turn out to be used as a matrix. A difference stays a warning at least."""
         finding = suspicion.finding
-        if suspicion.is_evident and self.findings[finding]:
+        if suspicion.is_evident and self.findings[suspicion]:
             is_cleared = fully and not suspicion.is_difference
-            self.findings[finding] = None if is_cleared else replace(finding, severity="warning")
+            self.findings[suspicion] = None if is_cleared else replace(finding, severity="warning")
 
     def _check_reshape(self, eqn: Any, site: Site, scope: Scope) -> None:
         """A pattern or column-major order says what was meant; a tuple of sizes does not."""
@@ -150,7 +150,7 @@ class Walk:
             if name == "reduce_sum" and (suspicion := operands[0].suspicion):
                 value.suspicion = suspicion
                 if len(shape) <= scope.vmaps:
-                    self.findings.setdefault(suspicion.finding, suspicion.finding)
+                    self.findings.setdefault(suspicion, suspicion.finding)
             return value
         if name == "iota":
             return replace(values.fresh(shape, Origin.INDEXED), is_constant=True)
@@ -184,7 +184,8 @@ class Walk:
             found = None if whole else rules.outer_broadcast(name, a, b, site, scope.vmaps)
             if found and not site.silences(found.finding.rule):
                 suspicion = found
-                self._report(found.finding if found.is_evident else None, site)
+                if found.is_evident:
+                    self.findings[found] = found.finding
         return value if suspicion is value.suspicion else replace(value, suspicion=suspicion)
 
 

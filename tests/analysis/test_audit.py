@@ -131,6 +131,15 @@ def test_the_line_is_the_users_also_when_jax_has_cached_the_function():
     assert finding.file == __file__
 
 
+def test_one_line_can_be_meant_in_one_call_and_wrong_in_the_next():
+    def scale(a, b):
+        return a * b
+
+    matrix = jnp.zeros((8, 8))
+    assert severities(lambda a, b: matrix + scale(a, b), COLUMN, VECTOR) == []
+    assert severities(lambda a, b: (matrix + scale(a, b), scale(a, b)), COLUMN, VECTOR) == ["error"]
+
+
 def test_steps_are_the_users_own():
     def model(x, bias):
         x = jrs.rearrange(x, "b (h p) c -> b p (h c)", p=2)
