@@ -19,19 +19,19 @@ def race(contenders, *, rounds=9, slice_seconds=0.004):
     for name, function in contenders.items():
         timed(function)
         calls[name] = max(1, int(slice_seconds / timed(function)))
-    samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name in _order.sample(list(contenders), len(contenders)):
-            samples[name].append(timed(contenders[name], calls[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return _take_turns(contenders, rounds, lambda name: timed(contenders[name], calls[name]))
 
 
 def race_cold(makers, *, rounds=7):
     """For first calls. `maker(n)` prepares a call for a size `n` that no cache has seen."""
-    samples = {name: [] for name in makers}
+    return _take_turns(makers, rounds, lambda name: timed(makers[name](next(_unseen_sizes))))
+
+
+def _take_turns(names, rounds, measure):
+    samples = {name: [] for name in names}
     for _ in range(rounds):
-        for name in _order.sample(list(makers), len(makers)):
-            samples[name].append(timed(makers[name](next(_unseen_sizes))))
+        for name in _order.sample(list(names), len(names)):
+            samples[name].append(measure(name))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

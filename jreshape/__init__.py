@@ -37,7 +37,7 @@ else:
     def __getattr__(name: str) -> object:
         if name != "audit":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .analysis.audit import audit  # on first use: it would triple the import time
+        from .analysis.audit import audit  # on first use: it needs jax.extend, which is slow
 
         return audit
 

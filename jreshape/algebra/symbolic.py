@@ -51,7 +51,9 @@ def same_shape(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
 
 def exact_quotient(dividend: Iterable[int], divisor: Iterable[int]) -> int | None:
     """One product over another that is not 0, or None if that leaves a remainder."""
-    a, b = _lowest_terms(list(dividend), list(divisor))
+    a, b = prod(dividend := list(dividend)), prod(divisor := list(divisor))
+    if is_symbolic(a) or is_symbolic(b):
+        a, b = _lowest_terms(dividend, divisor)
     quotient, remainder = divmod(a, b)
     if remainder == 0:
         return quotient
@@ -93,11 +95,11 @@ def _common_factor(a: int, b: int) -> int:
         a, b = b, a
     if not is_symbolic(a):
         return gcd(a, b)
-    candidates = [a, b] if is_symbolic(b) else _divisors(b)
+    candidates = [a, b] if is_symbolic(b) else divisors(b)
     return next((factor for factor in candidates if a % factor == 0 and b % factor == 0), 1)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     """Largest first. The search is cut short so that an absurd size cannot stall it."""
     small = [d for d in range(1, min(isqrt(number), 4096) + 1) if number % d == 0]
     return [number // d for d in small] + small[::-1]

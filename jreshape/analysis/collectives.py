@@ -15,7 +15,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 
 from .report import Collective
 from .sources import Scope, Site, scope_of, site_of
-from .walk import SHAPE_OPERATIONS
 
 _TAG = "shape_change_"
 _COLLECTIVE = re.compile(
@@ -48,9 +47,7 @@ def _tagged(param: Any, site: Site, scope: Scope, causes: list[tuple[str, str, i
             params = {key: _tagged(item, here, within, causes) for key, item in eqn.params.items()}
             eqns.append(eqn.replace(params=params))
             continue
-        cause = within.plan or (
-            f"{SHAPE_OPERATIONS[name]} {eqn.invars[0].aval.shape} -> {eqn.outvars[0].aval.shape}"
-        )
+        cause = within.plan or (f"{name} {eqn.invars[0].aval.shape} -> {eqn.outvars[0].aval.shape}")
         name_stack = source.name_stack.extend(f"{_TAG}{len(causes)}")
         causes.append(
             (cause + ", in the backward pass" * within.is_backward, here.file, here.lines[0])

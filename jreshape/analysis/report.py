@@ -82,9 +82,9 @@ class Report:
         """Graphviz source: each distinct step, and the data flow between steps."""
         flagged = {(x.file, x.line): x.severity for x in self.findings[::-1]}
         nodes: dict[str, tuple[str, dict[str, str]]] = {}
-        for step, (where, operation, shapes, size, moves, times) in self._rows().items():
+        for step, (where, operation, shapes, size, _, times) in self._rows().items():
             fill = _FILLS[flagged.get((step.file, step.line), "moves" * step.moves_data)]
-            notes = [size, "moves data" * (moves == "yes"), f"{times} times" * (times != "1")]
+            notes = [size, "moves data" * step.moves_data, f"{times} times" * (times != "1")]
             lines = [f"{operation} at {where}", shapes.replace(" -> ", "\n-> ")]
             label = "\n".join([*lines, ", ".join(filter(None, notes))])
             nodes[f"step{len(nodes)}"] = label, {"fillcolor": fill}

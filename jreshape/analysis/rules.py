@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from math import gcd, isqrt, prod
+from math import gcd, prod
 from operator import mul
 
 from ..algebra.admit import Sizes
+from ..algebra.symbolic import divisors
 from .report import Finding, Severity
 from .sources import Site
 from .values import Origin, Units, Value
@@ -82,15 +83,14 @@ def missing_keepdims(small: Value, large: Value, site: Site, vmaps: int) -> Find
     for position, (kept, met) in enumerate(zip(reduction.axes, axes, strict=True)):
         if None not in (kept, met) and kept != met and large.shape[position] != 1:
             shapes = _as_written(large, site, 0), _as_written(small, site, 0)
+            aside = ", counting the axes of vmap" if vmaps else ""
             return _finding(
                 "warning",
                 "missing-keepdims",
                 site,
                 shapes,
                 f"a reduction of {source.shape} kept axis {kept}, but its result {shapes[1]} is "
-                f"broadcast along axis {position} of {shapes[0]}"
-                + ", counting the axes of vmap." * (vmaps > 0)
-                + "." * (vmaps == 0),
+                f"broadcast along axis {position} of {shapes[0]}{aside}.",
                 "Pass keepdims=True to the reduction, or index its result with None.",
             )
     return None
@@ -170,9 +170,8 @@ def _cuts_patches(image: Sizes, other: Sizes) -> bool:
         height, width = b, c
     else:
         return False
-    common, cuts = gcd(height, width), _cuts(other)
-    small = [p for p in range(1, min(isqrt(common), 4096) + 1) if common % p == 0]
-    for p in {*small, *(common // p for p in small)} - {1, width}:
+    cuts = _cuts(other)
+    for p in set(divisors(gcd(height, width))) - {1, width}:
         grid = (*batch, height // p, width // p)
         if prod(grid) in cuts and set(cuts[: cuts.index(prod(grid))]) <= set(_cuts(grid)):
             return True

@@ -35,7 +35,7 @@ class Site(NamedTuple):
     @property
     def lines(self) -> range:
         """Those of the user's expression."""
-        return _lines(self.user_code, self.user_instruction, self.user_code.co_firstlineno)
+        return _lines(self.user_code, self.user_instruction)
 
     def silences(self, rule: str) -> bool:
         comments = (_IGNORE.search(linecache.getline(self.file, line)) for line in self.lines)
@@ -82,9 +82,9 @@ def scope_of(name_stack: Any, outer: Scope) -> Scope:
 
 
 @lru_cache(maxsize=1024)
-def _lines(code: CodeType, instruction: int, default: int) -> range:
+def _lines(code: CodeType, instruction: int) -> range:
     first, last, *_ = next(islice(code.co_positions(), max(instruction, 0) // 2, None))
-    return range(first or default, (last or default) + 1)
+    return range(first or code.co_firstlineno, (last or code.co_firstlineno) + 1)
 
 
 @lru_cache(maxsize=4096)

@@ -17,10 +17,8 @@ from .sources import USER, owner_of
 def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     """The closed jaxpr, and the arrays that it takes."""
     # A model goes in as a pytree, so its weights may be abstract and the trace changes a copy.
-    method = fn.__func__ if isinstance(fn, MethodType) else None
-    leaves, structure = jax.tree.flatten(
-        (getattr(fn, "__self__", fn) if method else fn, args, kwargs)
-    )
+    method, owner = (fn.__func__, fn.__self__) if isinstance(fn, MethodType) else (None, fn)
+    leaves, structure = jax.tree.flatten((owner, args, kwargs))
 
     def call(*tracers: Any) -> list[Any]:
         supply, copies = iter(tracers), dict[int, Any]()

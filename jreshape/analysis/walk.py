@@ -15,7 +15,7 @@ from .report import Finding, ShapeStep
 from .sources import USER, Scope, Site, scope_of, site_of
 from .values import SCALAR, Origin, Value
 
-SHAPE_OPERATIONS = {
+_SHAPE_OPERATIONS = {
     "reshape": "reshape",
     "squeeze": "reshape",
     "transpose": "transpose",
@@ -139,7 +139,7 @@ class Walk:
         if name == "broadcast_in_dim":
             kept = params["broadcast_dimensions"]
             return values.broadcast(operands[0], shape, kept, site, scope.vmaps)
-        if name in SHAPE_OPERATIONS:
+        if name in _SHAPE_OPERATIONS:
             is_pattern = site.author in ("einops", "einx") or "=" in scope.plan
             origin = Origin.INDEXED if is_pattern else Origin.SHAPED
             return values.regrouped(operands[0], shape, origin)
@@ -199,10 +199,10 @@ def _steps(call: list[Any], site: Site, scope: Scope) -> dict[int, list[ShapeSte
     if scope.plan:
         return _plan_steps(call, site, scope.plan)
     names = {eqn.primitive.name for eqn in call} - _BOOKKEEPING
-    if names - {"slice"} <= SHAPE_OPERATIONS.keys():
-        shown = SHAPE_OPERATIONS.keys() - ({"squeeze"} if "slice" in names else set())
+    if names - {"slice"} <= _SHAPE_OPERATIONS.keys():
+        shown = _SHAPE_OPERATIONS.keys() - ({"squeeze"} if "slice" in names else set())
         return {
-            position: [_step(SHAPE_OPERATIONS[eqn.primitive.name], [eqn], site)]
+            position: [_step(_SHAPE_OPERATIONS[eqn.primitive.name], [eqn], site)]
             for position, eqn in enumerate(call)
             if eqn.primitive.name in shown and _shape(eqn.invars[0])
         }

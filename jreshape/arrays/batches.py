@@ -57,7 +57,7 @@ def microbatch(tree: Any, count: SupportsIndex, *, out_sharding: OutSharding = N
     count = admit_size(count, "count", 1)
 
     def plan(shape: Sizes) -> Plan:
-        if shape[0] % count != 0 and exact_quotient(shape[:1], [count]) is None:
+        if exact_quotient(shape[:1], [count]) is None:
             raise ShapeError(f"{shape[0]} examples do not make {count} equal microbatches.")
         pattern = "(batch count) ... -> count batch ..."
         return planning.rearrange(shape, pattern, count=count, out_sharding=out_sharding)

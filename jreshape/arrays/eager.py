@@ -33,14 +33,14 @@ _WIDEST_ELEMENT = 16
 
 def executable(plan: "Plan") -> Callable[[Array], jax.Array]:
     plan = replace(plan)  # a cycle through the caller's plan would keep evicted executables alive
-    if isinstance(plan.out_sharding, NamedSharding):
-        unplaced = replace(plan, out_sharding=None)
-        return partial(_onto_mesh, jax.jit(partial(run_jax, plan)), unplaced, plan.out_sharding)
     size = plan.input_shape.size
     is_tunable = plan.out_sharding is None and plan.reduction is None and not is_symbolic(size)
     transpose = is_tunable and size > 0 and as_transpose(plan.steps)
     if not transpose:
-        return jax.jit(partial(run_jax, plan))
+        plain = jax.jit(partial(run_jax, plan))
+        if not isinstance(plan.out_sharding, NamedSharding):
+            return plain
+        return partial(_onto_mesh, plain, replace(plan, out_sharding=None), plan.out_sharding)
     compiled = jax.jit(partial(_merged_transpose, plan, *transpose))
     shape, axes = transpose
     if size * _WIDEST_ELEMENT < HOST_BYTES or axes[-1] != len(axes) - 1:
@@ -65,16 +65,18 @@ def _through_host_if_large(
     """NumPy asks the kernel for huge pages, and XLA does not."""
     width = x.dtype.itemsize
     pays = x.size * width >= HOST_BYTES and shape[-1] * width >= HOST_RUN_BYTES
-    if not pays or not _is_plain_cpu_array(x):
-        return compiled(x)
-    # In these cases jit's result is typed or placed otherwise than a host buffer would be.
-    if x.weak_type or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
-        return compiled(x)
-    is_redirected = not x.committed and jax.default_device.value is not None
-    if is_redirected or [device.platform for device in x.sharding.device_set] != ["cpu"]:
+    if not (pays and _is_plain_cpu_array(x) and _jit_would_keep_it_as_it_is(x)):
         return compiled(x)
     copy = host.transposed_copy(host.borrow(x), shape, axes).reshape(output_shape)
     return host.adopt(copy, x.device, x.sharding if x.committed else None)
+
+
+def _jit_would_keep_it_as_it_is(x: Array) -> bool:
+    """Whether jit's result would be typed and placed as a host buffer is."""
+    is_retyped = x.weak_type or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
+    is_redirected = not x.committed and jax.default_device.value is not None
+    platforms = [device.platform for device in x.sharding.device_set]
+    return not is_retyped and not is_redirected and platforms == ["cpu"]
 
 
 def _is_plain_cpu_array(x: Array) -> bool:

@@ -105,7 +105,7 @@ def _as_entry(size: Any) -> Array:
 
 def traced_dims(count: Array, shape: Array, bound: Sizes) -> tuple[Array, Array]:
     """The real sizes for `count` elements, and whether the shape is valid."""
-    # Plain primitives: with jax.numpy's wrappers, the first call takes half as long again.
+    # Plain primitives: jax.numpy's wrappers would slow the first call.
     limits, ones = as_tensor(bound), np.ones(len(bound), np.int32)
     sizes = shape.astype(jnp.int32)
     exact = (sizes.astype(shape.dtype) == shape) & ((sizes < 0) == (shape < 0))

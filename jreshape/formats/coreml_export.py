@@ -39,14 +39,15 @@ def export(
             need `input_shape` and the output's `rank`.
         name: The name of the last layer, and the prefix of the others.
     """
-    check_names(input_name, output_name, *[shape_name] * (not isinstance(what, Plan)))
     if isinstance(what, Plan):
+        check_names(input_name, output_name)
         with explained(f"cannot export {what} to Core ML"):
             if input_shape is not None or rank is not None:
                 raise ShapeError("a plan has its own shapes: leave out input_shape and rank.")
             builder = _builder({input_name: what.input_shape}, output_name, what.output_shape)
             _add_plan(builder, what, name, input_name, output_name)
     elif what is reshape_dynamic or (isinstance(what, ReshapeDynamic) and what.bound is None):
+        check_names(input_name, output_name, shape_name)
         with explained("cannot export a dynamic reshape to Core ML"):
             if input_shape is None or rank is None:
                 raise ShapeError("pass input_shape=... and rank=..., the length of the shape.")

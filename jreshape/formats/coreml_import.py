@@ -12,12 +12,13 @@ from coremltools.models import MLModel
 from coremltools.proto import Model_pb2, NeuralNetwork_pb2
 
 from ..algebra.errors import ShapeError, explained
+from ..algebra.shape import Shape
 from ..arrays.inputs import Array
 from ..arrays.verbs import broadcast_to, flatten, rearrange, reshape
 from . import operators
 from .files import opened
 from .graph import ANY_SHAPE, Declared, Node, as_function, node_as_function
-from .operators import as_tensor, integers
+from .operators import host_tensor, integers
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod")
 _CHANNEL_LAST = 1
@@ -117,7 +118,7 @@ def _on_each_sequence(x: Array, change: Callable[[Array], Array]) -> Array:
     """Apply `change` to (B, Seq, C, H, W). Leading axes that `x` lacks return only if needed."""
     if not 3 <= x.ndim <= 5:
         raise ShapeError(f"it takes (Seq, B, C, H, W) or the last 3 or 4 of those, got {x.shape}.")
-    full = reshape(x, (1,) * (5 - x.ndim) + x.shape)
+    full = reshape(x, Shape(x.shape).extended(5))
     y = rearrange(change(rearrange(full, "s b ... -> b s ...")), "b s ... -> s b ...")
     return reshape(y, y.shape[5 - x.ndim :]) if y.shape[0] == 1 else y
 
@@ -192,7 +193,7 @@ _LAYERS: dict[str, Callable[..., Array]] = {
     "expandDims": lambda params, x: operators.unsqueeze(x, params.axes),
     "transpose": lambda params, x: operators.transpose(x, params.axes),
     "permute": _permute,
-    "getShape": lambda _, x: as_tensor(x.shape),
+    "getShape": lambda _, x: host_tensor(x.shape),
     "broadcastToDynamic": lambda _, x, shape: broadcast_to(x, _sizes(shape)),
     "broadcastToStatic": lambda params, x: broadcast_to(x, params.targetShape),
     "broadcastToLike": lambda _, x, like: broadcast_to(x, like.shape),

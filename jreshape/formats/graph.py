@@ -15,6 +15,7 @@ from ..algebra.admit import Sizes
 from ..algebra.errors import ShapeError, explained
 from ..algebra.symbolic import is_symbolic, same_count
 from ..arrays.inputs import Array, as_array
+from .operators import host_tensor
 
 # A size of None is any size, and a leading ... is any more axes.
 Declared: TypeAlias = tuple[Any, ...]
@@ -112,7 +113,7 @@ def _needed_while_tracing(nodes: Sequence[Node]) -> set[str]:
 def _on_host(value: Any) -> Array:
     """Under jit, any operation on a closed-over JAX array would turn it into a tracer."""
     if isinstance(value, list | tuple) and any(map(is_symbolic, value)):
-        return np.array(value, object)
+        return host_tensor(tuple(value))
     x = np.asarray(value) if isinstance(value, int) else as_array(value)
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 

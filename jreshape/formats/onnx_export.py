@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from ..algebra.admit import Sizes
 from ..algebra.errors import ShapeError, explained
 from ..algebra.lowering import Broadcast, Reduce, Transpose
+from ..algebra.shape import Shape
 from ..algebra.symbolic import is_symbolic
 from ..arrays.plans import Plan
 from .files import PathLike, check_names
@@ -126,7 +127,7 @@ def _with_wildcard(shape: Sizes) -> Sizes:
 
 def _stretched(before: Sizes, after: Sizes) -> Sizes:
     """Expand broadcasts both ways, so a 1 keeps an axis as it is."""
-    before = (1,) * (len(after) - len(before)) + before
+    before = Shape(before).extended(len(after))
     shape = tuple(1 if old == new else new for old, new in zip(before, after, strict=True))
     if any(map(is_symbolic, shape)):
         raise ShapeError(f"it repeats a symbolic number of times, to {after}.")

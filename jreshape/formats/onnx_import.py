@@ -20,7 +20,7 @@ from ..arrays.inputs import Array, namespace
 from . import operators
 from .files import PathLike, opened
 from .graph import ANY_SHAPE, Declared, Node, as_function, node_as_function
-from .operators import as_tensor, integers, known
+from .operators import host_tensor, integers, known
 
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may change what these mean
 _DOMAINS = ("", "ai.onnx")
@@ -200,8 +200,8 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "Transpose": _transpose,
     "Expand": lambda x, shape: verbs.broadcast_to(x, broadcast_shapes(x.shape, integers(shape))),
     "Tile": _tile,
-    "Shape": lambda x, start=0, end=None: as_tensor(x.shape[start:end]),
-    "Size": lambda x: as_tensor(prod(x.shape)),
+    "Shape": lambda x, start=0, end=None: host_tensor(x.shape[start:end]),
+    "Size": lambda x: host_tensor(prod(x.shape)),
     "DepthToSpace": partial(_blocks, verbs.depth_to_space),
     "SpaceToDepth": partial(_blocks, verbs.space_to_depth),
     # Exporters build shape tensors with these four.

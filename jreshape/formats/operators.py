@@ -38,7 +38,7 @@ def integers(tensor: Array, *, whole_floats: bool = False) -> list[int]:
     return [entry if is_symbolic(entry) else admit_integer(entry, what) for entry in entries]
 
 
-def as_tensor(sizes: Any) -> np.ndarray:
+def host_tensor(sizes: Any) -> np.ndarray:
     """A size or a shape, on the host."""
     entries = sizes if isinstance(sizes, tuple) else (sizes,)
     return np.array(sizes, object if any(map(is_symbolic, entries)) else np.int64)
