@@ -17,7 +17,7 @@ from layouts import CASES, shape_of
 import jreshape as jrs
 
 DTYPES = ("float32", "bfloat16", "uint8")
-# The rules were chosen at 200 KB, 2 MB, 6 MB and 60 MB.
+# The rules were chosen at 200 KB, 1 to 2 MB, 6 MB and 60 MB.
 SIZES = {"4 KB": 2**12, "64 KB": 2**16, "1 MB": 2**20, "16 MB": 2**24, "256 MB": 2**28}
 RATIOS = {
     "speed-up over best einops": lambda t: min(t["einops"], t["einops jit"]) / t["jreshape"],
