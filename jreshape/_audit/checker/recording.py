@@ -100,13 +100,15 @@ class Recording:
                     self.cuts.update({shape: self.cuts.get(shape, set()) | axes} if axes else {})
             elif einops_calls.states_names(frame):
                 if result is not None:  # A profile hook reports an exception so.
-                    self.state(*einops_calls.names_in(frame, result))
+                    self.state(*einops_calls.names_in(frame, result), is_einops=True)
             elif call := self._calls.get(builder := builders.current_builder(), {}).get(frame):
                 call.stop = builders.equation_count(builder)
                 if entry := self._entries.pop(frame, None):
                     self._returned.append((frame, entry, result, caller()))
 
-    def state(self, operands: NamedArrays, results: NamedArrays | None) -> None:
+    def state(
+        self, operands: NamedArrays, results: NamedArrays | None, *, is_einops: bool = False
+    ) -> None:
         builder, terms = builders.current_builder(), _terms(operands)
         if builder is None or not (terms or results):
             return
@@ -117,7 +119,9 @@ class Recording:
             calls.await_return(frame)
         kind = Kind.DECLARATION if results is None else Kind.PATTERN
         position = builders.equation_count(builder)
-        statement = NameStatement(kind, terms, _terms(results or ()), position, caller())
+        statement = NameStatement(
+            kind, terms, _terms(results or ()), position, caller(), is_einops=is_einops
+        )
         found[frame].statements.append(statement)
 
     def _calls_in(self, builder: Any) -> dict[FrameType | None, Call]:

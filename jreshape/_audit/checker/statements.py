@@ -64,6 +64,7 @@ class NameStatement:
     position: int
     site: Site
     misfits: Sequence[tuple[str, Sizes]] = ()
+    is_einops: bool = False
 
     @property
     def spelling(self) -> tuple[str, ...]:
