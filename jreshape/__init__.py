@@ -17,12 +17,12 @@ from ._ops.bounded.container import Bounded
 from ._ops.bounded.dynamic import reshape_dynamic, reshape_dynamic_backward
 from ._ops.checks.backward import check_backward
 from ._ops.inputs.operands import asnumpy
-from ._ops.junctions.apply import apply
-from ._ops.junctions.batch_apply import batch_apply
-from ._ops.junctions.einsum import EinsumPlan, einsum
-from ._ops.junctions.packed_trees import PackedTree
-from ._ops.junctions.packing import pack, unpack
-from ._ops.junctions.parts import concat, split
+from ._ops.multi_array.apply import apply
+from ._ops.multi_array.batch_apply import batch_apply
+from ._ops.multi_array.einsum import EinsumPlan, einsum
+from ._ops.multi_array.packed_trees import PackedTree
+from ._ops.multi_array.packing import pack, unpack
+from ._ops.multi_array.parts import concat, split
 from ._ops.plans.plan import Plan
 from ._ops.verbs import (
     broadcast_to,

@@ -1,9 +1,9 @@
 """Each verb's twin: it takes a shape in place of the array, and returns a `Plan`."""
 
 from ._ops import verbs as _verbs
-from ._ops.junctions.einsum import plan_einsum as einsum
-from ._ops.junctions.parts import plan_concat as concat
-from ._ops.junctions.parts import plan_split as split
+from ._ops.multi_array.einsum import plan_einsum as einsum
+from ._ops.multi_array.parts import plan_concat as concat
+from ._ops.multi_array.parts import plan_split as split
 from ._ops.plans.plan import Plan
 from ._ops.verbs.reshapes import plan_reshape as reshape
 from ._publishing import publish as _publish

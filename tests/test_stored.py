@@ -114,11 +114,11 @@ print(hasattr(sys.modules["jreshape.arrays.verbs"], "windows"))
 
 
 def test_every_public_function_and_class_pickles_under_its_public_name():
-    for face in (jrs, jrs.plan, jreshape.nnx, jreshape.linen):
-        for name in set(face.__all__) - {"plan"}:
-            stored = pickle.dumps(getattr(face, name))
+    for module in (jrs, jrs.plan, jreshape.nnx, jreshape.linen):
+        for name in set(module.__all__) - {"plan"}:
+            stored = pickle.dumps(getattr(module, name))
             assert b"jreshape._" not in stored, name
-            assert pickle.loads(stored) is getattr(face, name)
+            assert pickle.loads(stored) is getattr(module, name)
 
 
 def test_a_later_format_is_refused():

@@ -150,7 +150,7 @@ class _Chain:
         last = self.builder.nn_spec.layers[-1]
         last.name, last.output[0] = self.name, self.output_name
 
-    def _wiring(self) -> dict[str, str]:
+    def _layer_names(self) -> dict[str, str]:
         number = len(self.builder.nn_spec.layers) + 1
         return {"name": f"{self.name}_{number}", "output_name": f"{self.prefix}_{number}"}
 
@@ -160,13 +160,13 @@ class _Chain:
         """`others` is for the kinds whose builder takes a list of inputs."""
         if takes != self.blob_shape:
             self._layer("reshape_static", self.blob_shape, takes, output_shape=takes)
-        wiring = self._wiring()
+        names = self._layer_names()
         if others is None:
             params["input_name"] = self.blob
         else:
             params["input_names"] = [self.blob, *others]
-        self.blob, self.blob_shape = wiring["output_name"], _checked(gives)
-        getattr(self.builder, f"add_{kind}")(**wiring, **params)
+        self.blob, self.blob_shape = names["output_name"], _checked(gives)
+        getattr(self.builder, f"add_{kind}")(**names, **params)
 
     def _along(self, axis: int, sizes: Sizes, kind: str, /, **params: Any) -> None:
         """A layer on (before, axis, after), which puts `sizes` in place of that axis."""
@@ -226,9 +226,9 @@ class _Chain:
         if length > _MAX_INDEX:
             raise ShapeError(f"mode={operation.mode!r} pads an axis to at most {_MAX_INDEX:,}.")
         sources = np.pad(np.arange(self.shape[axis], dtype=np.float32), width, operation.mode)
-        wiring = self._wiring()
-        self.builder.add_load_constant_nd(**wiring, constant_value=sources, shape=sources.shape)
-        self._along(axis, (length,), "gather", others=[wiring["output_name"]], axis=1)
+        names = self._layer_names()
+        self.builder.add_load_constant_nd(**names, constant_value=sources, shape=sources.shape)
+        self._along(axis, (length,), "gather", others=[names["output_name"]], axis=1)
 
     def _crop(self, axis: int, start: int, length: int, step: int = 1) -> None:
         whole, stop = (True, False, True), start + (length - 1) * step + 1

@@ -76,7 +76,7 @@ class ModelNode:
 
 
 class ModelGraph:
-    """Nodes whose wiring has been checked, and which only move the data of their inputs."""
+    """Nodes whose connections have been checked, and which only move the data of their inputs."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class ModelGraph:
         outputs: Sequence[str],
     ) -> None:
         self.inputs, self.constants, self.nodes, self.outputs = inputs, constants, nodes, outputs
-        self._last_reader = _check_wiring([*inputs, *constants], nodes, outputs)
+        self._last_reader = _check_connections([*inputs, *constants], nodes, outputs)
         self.needed_while_tracing = _needed_while_tracing(nodes)
         self._refuse_arithmetic_on_data()
 
@@ -163,7 +163,7 @@ def node_as_function(node: ModelNode) -> LoadedModel:
     return as_function(node.label, inputs, {}, [alone], [name for name in node.outputs if name])
 
 
-def _check_wiring(
+def _check_connections(
     given: list[str], nodes: Sequence[ModelNode], outputs: Sequence[str]
 ) -> dict[str, int]:
     """The position of the last node to read each name."""

@@ -14,5 +14,5 @@ def add_module(name: str, members: dict[str, Any]) -> None:
     vars(module).update(members)
 
 
-def members_of(face: ModuleType, names: str) -> dict[str, Any]:
-    return {name: getattr(face, name) for name in names.split()}
+def members_of(public_module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(public_module, name) for name in names.split()}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jreshape._run import forms, moves
-from jreshape._run.junctions import contraction
+from jreshape._run.multi_array import contraction
 
 FENCE = 'inlineable = "false"'
 

@@ -1,6 +1,6 @@
 """The registry of lints. Each is a file that reads the checker's facts and yields its problems."""
 
-from ..._ops.junctions.apply import apply
+from ..._ops.multi_array.apply import apply
 from ..checker.facts import Facts
 from ..checker.facts.flow import original
 from ..checker.names import name_mismatches

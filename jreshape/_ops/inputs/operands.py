@@ -13,7 +13,7 @@ import numpy as np
 from ..._core.errors import ShapeError
 from ..._core.shape import Shape
 from ..._run.arrays import Array, NumPyArray, namespace, to_jax
-from ..._run.junctions.parts import joiner as joiner
+from ..._run.multi_array.parts import joiner as joiner
 from ..._run.placement import sharded_alike
 from ..bounded.container import Bounded
 from .host_arrays import NUMBERS, is_list_of_numbers, to_host

@@ -13,7 +13,7 @@ from ..bounded.bounds import BoundLike
 from ..bounded.container import Bounded
 from ..bounded.dynamic import OnError, as_dynamic_options, reshape_dynamic
 from ..bounded.shape_tensors import ShapeTensor
-from ..junctions.batch_apply import apply_to_merged
+from ..multi_array.batch_apply import apply_to_merged
 from .base import Layer, Result, check_callable
 
 _PyTree: TypeAlias = Any

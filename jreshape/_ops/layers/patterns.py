@@ -9,15 +9,15 @@ from jax.typing import DTypeLike
 
 from ..._core.binding import NamedSizes, check_shapes, parse_operands
 from ..._core.errors import PatternError
-from ..._core.junctions.contraction import parse_einsum
-from ..._core.junctions.mapping import parse_mapping
+from ..._core.multi_array.contraction import parse_einsum
+from ..._core.multi_array.mapping import parse_mapping
 from ..._core.parsing import as_pattern
 from ..._run.arrays import Array, NumPyArray
 from ..._run.placement import OutSharding
 from ..inputs.operands import as_array
 from ..inputs.signatures import Tree
-from ..junctions.apply import apply
-from ..junctions.einsum import as_einsum_options, einsum
+from ..multi_array.apply import apply
+from ..multi_array.einsum import as_einsum_options, einsum
 from .base import Layer, Result, check_callable
 from .derived import taking_sizes
 

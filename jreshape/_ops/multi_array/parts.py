@@ -9,8 +9,8 @@ import numpy as np
 from ..._core.arguments import ShapeLike, Sizes, as_input_shape
 from ..._core.binding import NamedSizes, as_named_sizes
 from ..._core.errors import ShapeError
-from ..._core.junctions.parts import concat_wiring, parse_parts, split_wiring, swapped_pattern
-from ..._core.junctions.wiring import Wiring
+from ..._core.multi_array.parts import concat_program, parse_parts, split_program, swapped_pattern
+from ..._core.multi_array.program import MultiArrayProgram
 from ..._core.parsing import as_pattern
 from ..._core.shape import Shape
 from ..._core.steps import Regrouping
@@ -20,7 +20,7 @@ from ..._run.placement import OutSharding, gradient_sharding
 from ..inputs.operands import PYTHON_NUMBERS, ready_to_join
 from ..inputs.signatures import Tree
 from .common import (
-    JunctionPlan,
+    MultiArrayPlan,
     Sharding,
     Shardings,
     as_shardings,
@@ -73,7 +73,7 @@ def split(
     given = as_named_sizes(sizes, pattern)
 
     def run(arrays: list[Array]) -> list[Array]:
-        return runner_for(split_wiring, (pattern, (arrays[0].shape,), given), shardings)(arrays)
+        return runner_for(split_program, (pattern, (arrays[0].shape,), given), shardings)(arrays)
 
     def count() -> int:
         return len(parse_parts("split", pattern, given).parts)
@@ -128,7 +128,7 @@ def concat(
 
     def run(arrays: list[Array]) -> list[Array]:
         shapes = tuple([x.shape for x in arrays])
-        return runner_for(concat_wiring, (pattern, shapes, given), sharding)(arrays)
+        return runner_for(concat_program, (pattern, shapes, given), sharding)(arrays)
 
     return map_operands("concat", run, operands, _ready_to_concat)[0]
 
@@ -195,19 +195,19 @@ def plan_concat(
     )
 
 
-class _PartsPlan(JunctionPlan):
+class _PartsPlan(MultiArrayPlan):
     def _opposite(self) -> tuple[str, tuple[Sizes, ...], NamedSizes, None]:
         """The fields of the inverse."""
-        wiring = self._runner.wiring
+        program = self._runner.program
         sizes: dict[str, int] = {}
-        for (step,) in wiring.operands + wiring.results:
+        for (step,) in program.operands + program.results:
             assert isinstance(step, Regrouping)
             if step.repeats_data:
                 raise ShapeError(f"{self} has no inverse: it repeats data. Its backward rule sums.")
             sizes |= {
                 n: size for n, size in zip(step.names, step.sizes, strict=True) if n.isidentifier()
             }
-        return swapped_pattern(self._pattern), wiring.output_shapes, tuple(sizes.items()), None
+        return swapped_pattern(self._pattern), program.output_shapes, tuple(sizes.items()), None
 
     def _backward(
         self, gradients: Sequence[Any], inputs: Sequence[Any], out_sharding: Any
@@ -216,14 +216,14 @@ class _PartsPlan(JunctionPlan):
         if inputs:
             like_inputs = tuple(map(gradient_sharding, self._checked(inputs, self._shapes)))
             shardings = like_inputs if shardings is None else shardings
-        arrays = self._checked(gradients, self._runner.wiring.output_shapes)
-        return runner_for(Wiring.transposed, (self._runner.wiring,), shardings)(arrays)
+        arrays = self._checked(gradients, self._runner.program.output_shapes)
+        return runner_for(MultiArrayProgram.transposed, (self._runner.program,), shardings)(arrays)
 
 
 class SplitPlan(_PartsPlan):
     """A split worked out for one input shape. Make one with `jrs.plan.split`."""
 
-    _wire, _planner = split_wiring, plan_split
+    _make_program, _planner = split_program, plan_split
 
     @property
     def input_shape(self) -> Shape:
@@ -264,7 +264,7 @@ class SplitPlan(_PartsPlan):
 class ConcatPlan(_PartsPlan):
     """A concatenation worked out for its operands' shapes. Make one with `jrs.plan.concat`."""
 
-    _wire, _planner = concat_wiring, plan_concat
+    _make_program, _planner = concat_program, plan_concat
 
     @property
     def output_shape(self) -> Shape:

@@ -23,7 +23,7 @@ from ..parsing import (
 )
 from ..patterns import regrouping_of
 from ..steps import Regrouping
-from .wiring import Concatenation, Cut, Wiring, single_steps
+from .program import Concatenation, MultiArrayProgram, Split, single_steps
 
 
 class _Parts(NamedTuple):
@@ -31,23 +31,25 @@ class _Parts(NamedTuple):
     parts: list[Side]
 
 
-def split_wiring(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> Wiring:
+def split_program(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> MultiArrayProgram:
     whole, parts = parse_parts("split", pattern, given)
     (whole,), rank, sizes = bind_operands(pattern, numbered(pattern, [whole], shapes), given)
     parts = [expanded(part, rank) for part in parts]
     axis, lengths, unchanged, pieces = _pieces(whole, sizes)
     steps = [regrouping_of(piece, part, sizes) for piece, part in zip(pieces, parts, strict=True)]
-    return Wiring("split", ((unchanged,),), Cut(axis, lengths), single_steps(steps))
+    return MultiArrayProgram("split", ((unchanged,),), Split(axis, lengths), single_steps(steps))
 
 
-def concat_wiring(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> Wiring:
+def concat_program(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> MultiArrayProgram:
     whole, parts = parse_parts("concat", pattern, given)
     parts, rank, sizes = bind_operands(pattern, numbered(pattern, parts, shapes), given)
     whole = expanded(whole, rank)
     as_rank(len(whole), "the output's rank")
     axis, lengths, unchanged, pieces = _pieces(whole, sizes)
     steps = [regrouping_of(part, piece, sizes) for piece, part in zip(pieces, parts, strict=True)]
-    return Wiring("concat", single_steps(steps), Concatenation(axis, lengths), ((unchanged,),))
+    return MultiArrayProgram(
+        "concat", single_steps(steps), Concatenation(axis, lengths), ((unchanged,),)
+    )
 
 
 def swapped_pattern(pattern: str) -> str:

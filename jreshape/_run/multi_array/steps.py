@@ -15,8 +15,8 @@ from ..placement import OutSharding
 from ..runner import Runner
 
 
-class Branch:
-    """Traced, it takes the plain form, which XLA can fuse with the junction."""
+class StepsRunner:
+    """Traced, it takes the plain form, which XLA can fuse with the operation."""
 
     def __init__(self, verb: str, steps: Steps) -> None:
         self.verb, self.steps = verb, steps
@@ -26,7 +26,7 @@ class Branch:
 
     def __call__(self, x: Array, sharding: OutSharding = None) -> Array:
         if sharding is not None:
-            return Branch(self.verb, placed(self.steps, sharding))(x)
+            return StepsRunner(self.verb, placed(self.steps, sharding))(x)
         if self._does_nothing:
             return x
         if type(x) is np.ndarray and self._numpy_shape:
@@ -41,9 +41,9 @@ class Branch:
 
 
 def state_names_of(
-    before: Sequence[Branch],
+    before: Sequence[StepsRunner],
     operands: Sequence[object],
-    after: Sequence[Branch],
+    after: Sequence[StepsRunner],
     results: Sequence[object],
 ) -> None:
     """Tell the audit what the pattern calls each axis."""

@@ -21,7 +21,7 @@ from ..parsing import (
 )
 from ..regrouping import unchanged
 from ..steps import Regrouping, transposed
-from .wiring import Contraction, Wiring, single_steps
+from .program import Contraction, MultiArrayProgram, single_steps
 
 
 @lru_cache(maxsize=1024)
@@ -38,9 +38,9 @@ def parse_einsum(pattern: str, given: NamedSizes) -> tuple[tuple[Side, ...], Sid
     return tuple(inputs), output
 
 
-def einsum_wiring(
+def einsum_program(
     pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes, *options: Any
-) -> Wiring:
+) -> MultiArrayProgram:
     """Split each operand into its factors, contract those, and merge the result's."""
     inputs, output = parse_einsum(pattern, given)
     operands = numbered(pattern, inputs, shapes)
@@ -64,34 +64,34 @@ def einsum_wiring(
         )
 
     *labels, result = (tuple(token.key for token in tokens_of(side)) for side in (*sides, output))
-    junction = Contraction(tuple(labels), result, *options)
-    return Wiring(
-        "einsum", single_steps(list(map(split, sides))), junction, (split(output).inverse(),)
+    operation = Contraction(tuple(labels), result, *options)
+    return MultiArrayProgram(
+        "einsum", single_steps(list(map(split, sides))), operation, (split(output).inverse(),)
     )
 
 
-def gradient_wiring(wiring: Wiring, position: int) -> Wiring:
+def gradient_program(program: MultiArrayProgram, position: int) -> MultiArrayProgram:
     """The einsum of the output's gradient, the other operands, and then some constants.
 
     A factor that the operand has twice was a diagonal, and needs an identity matrix. One that no
     other array has was summed, and needs a vector of ones to spread it again.
     """
-    junction = wiring.junction
-    assert isinstance(junction, Contraction)
-    others = [i for i in range(len(wiring.operands)) if i != position]
-    labels = [junction.result, *(junction.operands[i] for i in others)]
-    steps = [transposed(wiring.results[0]), *(wiring.operands[i] for i in others)]
+    operation = program.operation
+    assert isinstance(operation, Contraction)
+    others = [i for i in range(len(program.operands)) if i != position]
+    labels = [operation.result, *(operation.operands[i] for i in others)]
+    steps = [transposed(program.results[0]), *(program.operands[i] for i in others)]
     elsewhere = set().union(*labels)
     result: list[str] = []
-    own = wiring.operands[position]
-    for label, size in zip(junction.operands[position], own[-1].output_shape, strict=True):
+    own = program.operands[position]
+    for label, size in zip(operation.operands[position], own[-1].output_shape, strict=True):
         is_diagonal = label in result
         result.append(f"{label} {len(result)}" if is_diagonal else label)
         if is_diagonal or label not in elsewhere:
             labels.append((label, result[-1]) if is_diagonal else (label,))
             steps.append((unchanged((size,) * len(labels[-1])),))
-    contraction = Contraction(tuple(labels), tuple(result), junction.precision)
-    return Wiring("einsum", tuple(steps), contraction, (transposed(own),))
+    contraction = Contraction(tuple(labels), tuple(result), operation.precision)
+    return MultiArrayProgram("einsum", tuple(steps), contraction, (transposed(own),))
 
 
 def _hint_for_unknown(pattern: str, token: Token, inputs: list[Side]) -> str:

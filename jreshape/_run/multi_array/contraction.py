@@ -1,4 +1,4 @@
-"""The junction of an einsum."""
+"""The operation of an einsum."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -12,7 +12,7 @@ import opt_einsum
 from jax.sharding import NamedSharding
 
 from ..._core.arguments import Sizes
-from ..._core.junctions.wiring import Contraction, Wiring
+from ..._core.multi_array.program import Contraction, MultiArrayProgram
 from ..._core.provenance import ScopeName
 from ..._core.sharding import reshape_layout
 from ..arrays import NumPyArray, refuse_masked
@@ -29,21 +29,21 @@ from ..placement import (
     summed_over_devices,
     with_layout,
 )
-from .branch import Branch
+from .steps import StepsRunner
 
 LEAST_WORK_FOR_BLAS = 2**14  # products; below this, the search for a path costs more than it saves
 _MOST_IN_ONE_CALL = 31  # operands or labels, within NumPy's limits
 
 
-def numpy_contraction(junction: Contraction) -> Callable[[list[Any]], list[Any]]:
-    return partial(_contract_numpy, junction)
+def numpy_contraction(operation: Contraction) -> Callable[[list[Any]], list[Any]]:
+    return partial(_contract_numpy, operation)
 
 
-def _contract_numpy(junction: Contraction, parts: list[NumPyArray]) -> list[NumPyArray]:
+def _contract_numpy(operation: Contraction, parts: list[NumPyArray]) -> list[NumPyArray]:
     for x in parts:
         refuse_masked(x, "einsum")
-    dtype, wide = _numpy_dtypes(junction.result_type, *[x.dtype for x in parts])
-    shapes, path, result_shape = _numpy_path(junction, tuple([x.shape for x in parts]))
+    dtype, wide = _numpy_dtypes(operation.result_type, *[x.dtype for x in parts])
+    shapes, path, result_shape = _numpy_path(operation, tuple([x.shape for x in parts]))
     parts = [np.asarray(x, wide).reshape(shape) for x, shape in zip(parts, shapes, strict=True)]
     for positions, subscripts, by_blas in path:
         parts.append(np.einsum(subscripts, *[parts.pop(i) for i in positions], optimize=by_blas))
@@ -59,17 +59,17 @@ def _numpy_dtypes(result_type: DType | None, *dtypes: DType) -> tuple[DType, DTy
 
 @lru_cache(maxsize=256)
 def _numpy_path(
-    junction: Contraction, shapes: tuple[Sizes, ...]
+    operation: Contraction, shapes: tuple[Sizes, ...]
 ) -> tuple[list[Sizes], list[tuple[Sequence[int], str, bool]], Sizes]:
     """The shapes without axes of size 1, the calls of `numpy.einsum`, and the result's shape."""
-    pairs = zip(junction.operands, shapes, strict=True)
+    pairs = zip(operation.operands, shapes, strict=True)
     sizes = {label: size for pair in pairs for label, size in zip(*pair, strict=True)}
     *operands, result = (
         [label for label in labels if sizes[label] != 1]
-        for labels in (*junction.operands, junction.result)
+        for labels in (*operation.operands, operation.result)
     )
     squeezed = [tuple(sizes[label] for label in labels) for labels in operands]
-    result_shape = tuple(sizes[label] for label in junction.result)
+    result_shape = tuple(sizes[label] for label in operation.result)
     is_small = prod(sizes.values()) < LEAST_WORK_FOR_BLAS
     if is_small and max(len(operands), len(sizes)) <= _MOST_IN_ONE_CALL:
         return squeezed, [([0] * len(operands), _subscripts(operands, result), False)], result_shape
@@ -82,27 +82,27 @@ def _numpy_path(
 
 
 def contract_jax(
-    wiring: Wiring,
-    before: Sequence[Branch],
-    after: Sequence[Branch],
+    program: MultiArrayProgram,
+    before: Sequence[StepsRunner],
+    after: Sequence[StepsRunner],
     out_sharding: OutSharding,
     operands: Sequence[jax.Array],
 ) -> list[Any]:
-    junction = wiring.junction
-    assert isinstance(junction, Contraction)
+    operation = program.operation
+    assert isinstance(operation, Contraction)
     for x in operands:
         refuse_keys(x.dtype)
-    wanted = resolve(out_sharding, wiring.output_shapes[0], *operands)
-    with jax.named_scope(ScopeName.of(wiring.provenance)):
-        parts = [branch(summed_over_devices(x)) for branch, x in zip(before, operands, strict=True)]
-        sharding = _result_sharding(wiring, junction, parts, wanted)
+    wanted = resolve(out_sharding, program.output_shapes[0], *operands)
+    with jax.named_scope(ScopeName.of(program.provenance)):
+        parts = [runner(summed_over_devices(x)) for runner, x in zip(before, operands, strict=True)]
+        sharding = _result_sharding(program, operation, parts, wanted)
         contract = partial(
             jnp.einsum,
-            _subscripts(junction.operands, junction.result),
-            precision=junction.precision,
-            preferred_element_type=junction.result_type,
+            _subscripts(operation.operands, operation.result),
+            precision=operation.precision,
+            preferred_element_type=operation.result_type,
         )
-        if sharding and any(len(set(labels)) < len(labels) for labels in junction.operands):
+        if sharding and any(len(set(labels)) < len(labels) for labels in operation.operands):
             # JAX cannot type the mask with which it takes the diagonal of a sharded array.
             axes = sharding.mesh.explicit_axes
             result = jax.sharding.auto_axes(contract, axes=axes, out_sharding=sharding)(*parts)
@@ -112,25 +112,28 @@ def contract_jax(
 
 
 def _result_sharding(
-    wiring: Wiring, junction: Contraction, parts: Sequence[Any], wanted: NamedSharding | None
+    program: MultiArrayProgram,
+    operation: Contraction,
+    parts: Sequence[Any],
+    wanted: NamedSharding | None,
 ) -> NamedSharding | None:
     """While the result's factors are apart. If each can stay where it is, only a sum is needed."""
-    apart, merged = wiring.results[0][0].input_shape, wiring.output_shapes[0]
+    apart, merged = program.results[0][0].input_shape, program.output_shapes[0]
     if wanted and wanted.mesh.explicit_axes:
         wanted = restricted(wanted, wanted.mesh.explicit_axes)
         layout, _ = reshape_layout(merged, layout_of(wanted), apart, wanted.mesh.shape)
         return with_layout(wanted, layout)
     if not (on_mesh := next(filter(None, map(explicit_sharding, parts)), None)):
         return None
-    homes, is_free = common_layout(parts, junction.operands)
-    sharding = laid_out(on_mesh, homes, junction.result)
+    homes, is_free = common_layout(parts, operation.operands)
+    sharding = laid_out(on_mesh, homes, operation.result)
     if is_free:
         return sharding
     layout, _ = reshape_layout(apart, layout_of(sharding), merged, sharding.mesh.shape)
     fix = (
         f"Pass out_sharding={with_layout(sharding, layout).spec!r} (or another spec) to ask for it."
     )
-    raise conflict(wiring.description, parts, fix)
+    raise conflict(program.description, parts, fix)
 
 
 def _subscripts(operands: Sequence[Sequence[str]], result: Sequence[str]) -> str:

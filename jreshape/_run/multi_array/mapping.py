@@ -1,4 +1,4 @@
-"""The junction of `apply`: a user's function, called once or mapped by `vmap`."""
+"""The operation of `apply`: a user's function, called once or mapped by `vmap`."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 from ..._core.arguments import Sizes
 from ..._core.errors import ShapeError, ShardingError, counted
-from ..._core.junctions.mapping import Level, Mapping, labels
+from ..._core.multi_array.mapping import Level, Mapping, labels
 from ..._core.parsing import all_of, pointed
 from ..._core.provenance import listeners
 from ..._internals.sharding import is_sharding_type_error
@@ -28,7 +28,7 @@ from ..placement import (
     restricted,
     sharded_alike,
 )
-from .branch import Branch, state_names_of
+from .steps import StepsRunner, state_names_of
 
 _Function = Callable[..., Any]
 
@@ -46,8 +46,8 @@ class MappingRunner:
     def __init__(self, mapping: Mapping, shardings: Sequence[OutSharding]) -> None:
         self.mapping, self._shardings = mapping, shardings or [None] * len(mapping.results)
         self._sharding = next((x for x in shardings if x is not None), None)
-        self._before = [Branch("apply", (step,)) for step in mapping.before]
-        self._after = lru_cache(8)(partial(_branches_after, mapping))
+        self._before = [StepsRunner("apply", (step,)) for step in mapping.before]
+        self._after = lru_cache(8)(partial(_result_runners, mapping))
         self._compiled: dict[int, _Function] = {}
 
     def __call__(self, fn: _Function, operands: Sequence[Any]) -> list[Any]:
@@ -79,7 +79,7 @@ class MappingRunner:
         """Outside `jit`, each level of `vmap` slows every operation, and a reshape costs less."""
         return MappingRunner(replace(self.mapping, merges=True), self._shardings)
 
-    def _run(self, fn: _Function, operands: Sequence[Any]) -> tuple[list[Any], list[Branch]]:
+    def _run(self, fn: _Function, operands: Sequence[Any]) -> tuple[list[Any], list[StepsRunner]]:
         try:
             return self._with_shardings(fn, operands, self._shardings)
         except Exception as error:
@@ -94,9 +94,9 @@ class MappingRunner:
 
     def _with_the_compilers_sharding(
         self, fn: _Function, operands: Sequence[Any], mesh: Any
-    ) -> tuple[list[Any], list[Branch]]:
+    ) -> tuple[list[Any], list[StepsRunner]]:
         """As on an Auto mesh, where any primitive may move data."""
-        after: list[Branch] = []
+        after: list[StepsRunner] = []
 
         def run(*arrays: jax.Array) -> tuple[Any, ...]:
             supply = iter(arrays)
@@ -112,15 +112,15 @@ class MappingRunner:
 
     def _with_shardings(
         self, fn: _Function, operands: Sequence[Any], shardings: Sequence[OutSharding]
-    ) -> tuple[list[Any], list[Branch]]:
+    ) -> tuple[list[Any], list[StepsRunner]]:
         mapping = self.mapping
         arrays: list[Any] = [
-            branch(x) if side else x
-            for branch, x, side in zip(self._before, operands, mapping.operands, strict=True)
+            runner(x) if side else x
+            for runner, x, side in zip(self._before, operands, mapping.operands, strict=True)
         ]
         if any(map(explicit_sharding, arrays)):
             arrays = self._aligned(arrays)
-        after: list[Branch] = []
+        after: list[StepsRunner] = []
 
         def call(fn: _Function, *arguments: Any) -> tuple[Any, ...]:
             results = _results_of(fn, arguments, mapping)
@@ -138,7 +138,7 @@ class MappingRunner:
             results = call(fn, *arrays)
         if self._sharding is not None:
             results = tuple(_in_jax(y, self._sharding) for y in results)
-        return list(map(Branch.__call__, after, results, shardings)), after
+        return list(map(StepsRunner.__call__, after, results, shardings)), after
 
     def _aligned(self, arrays: list[Any]) -> list[Any]:
         """An axis must be split alike in all operands, as far as it is not the function's own."""
@@ -151,8 +151,8 @@ class MappingRunner:
         return sharded_alike(arrays, f"apply with {self.mapping.pattern!r}", fix, own)
 
 
-def _branches_after(mapping: Mapping, shapes: tuple[Sizes, ...]) -> list[Branch]:
-    return [Branch("apply", (step,)) for step in mapping.after(mapping.sizes_with(shapes))]
+def _result_runners(mapping: Mapping, shapes: tuple[Sizes, ...]) -> list[StepsRunner]:
+    return [StepsRunner("apply", (step,)) for step in mapping.after(mapping.sizes_with(shapes))]
 
 
 def _called(fn: _Function, arguments: Sequence[Any], mapping: Mapping) -> Any:

@@ -9,14 +9,14 @@ from jax.typing import DTypeLike
 from ..._core.arguments import ShapeLike, as_input_shape
 from ..._core.binding import as_named_sizes
 from ..._core.errors import ShapeError
-from ..._core.junctions.contraction import einsum_wiring, gradient_wiring
+from ..._core.multi_array.contraction import einsum_program, gradient_program
 from ..._core.shape import Shape
 from ..._run.arrays import Array, NumPyArray, namespace
 from ..._run.placement import OutSharding, as_sharding, gradient_sharding
 from ..inputs.promotion import common_dtype, converted
 from ..inputs.signatures import Tree
 from ..verbs.patterns import option_or_size
-from .common import JunctionPlan, Sharding, map_operands, operands_and_pattern_of, runner_for
+from .common import MultiArrayPlan, Sharding, map_operands, operands_and_pattern_of, runner_for
 
 Precision: TypeAlias = jax.lax.PrecisionLike | SupportsIndex
 ResultType: TypeAlias = DTypeLike | SupportsIndex | None
@@ -91,7 +91,7 @@ def einsum(
 
     def contract(arrays: list[Array]) -> list[Array]:
         arguments = pattern, tuple([x.shape for x in arrays]), given, *options
-        return runner_for(einsum_wiring, arguments, sharding)(_with_a_common_dtype(arrays))
+        return runner_for(einsum_program, arguments, sharding)(_with_a_common_dtype(arrays))
 
     return map_operands("einsum", contract, operands)[0]
 
@@ -126,14 +126,14 @@ def plan_einsum(
     )
 
 
-class EinsumPlan(JunctionPlan):
+class EinsumPlan(MultiArrayPlan):
     """An einsum worked out for its operands' shapes. Make one with `jrs.plan.einsum`.
 
     Like a `Plan` it is a hashable, picklable value with a backward rule and a picture. It has
     several inputs, so it has no inverse and does not compose.
     """
 
-    _wire, _planner = einsum_wiring, plan_einsum
+    _make_program, _planner = einsum_program, plan_einsum
 
     @property
     def output_shape(self) -> Shape:
@@ -165,11 +165,11 @@ class EinsumPlan(JunctionPlan):
         g, *arrays = self._checked((g, *operands), (self.output_shape, *self._shapes))
         xp, gradients = namespace(g, *arrays), []
         for position, x in enumerate(arrays):
-            key = self._runner.wiring, position
-            runner = runner_for(gradient_wiring, key, gradient_sharding(x))
+            key = self._runner.program, position
+            runner = runner_for(gradient_program, key, gradient_sharding(x))
             constants = [
                 (xp.eye if len(shape) == 2 else xp.ones)(shape[0], dtype=g.dtype)
-                for shape in runner.wiring.input_shapes[len(arrays) :]
+                for shape in runner.program.input_shapes[len(arrays) :]
             ]
             with jax.numpy_dtype_promotion("standard"):
                 (gradient,) = runner([g, *arrays[:position], *arrays[position + 1 :], *constants])

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from ..._core.arguments import ShapeLike, Sizes, as_shape
 from ..._core.errors import PatternError, ShapeError
-from ..._core.junctions.packing import pack_wiring, starred_shapes, unpack_wiring
+from ..._core.multi_array.packing import pack_program, starred_shapes, unpack_program
 from ..._core.parsing import as_pattern
 from ..._run.arrays import Array, NumPyArray, namespace
 from ..._run.dtypes import DType
@@ -113,8 +113,8 @@ def pack(
         tensors = (
             ready_to_join(tensors, "pack") if dtype is None else _in(dtype, as_arrays(tensors))
         )
-    runner = runner_for(pack_wiring, (pattern, tuple([x.shape for x in tensors])), sharding)
-    return runner(tensors)[0], list(starred_shapes(runner.wiring))
+    runner = runner_for(pack_program, (pattern, tuple([x.shape for x in tensors])), sharding)
+    return runner(tensors)[0], list(starred_shapes(runner.program))
 
 
 @overload
@@ -170,7 +170,7 @@ def unpack(
         shapes = packed_shapes.shapes
     else:
         shapes = tuple([as_shape(part, "the packed shape", -1) for part in packed_shapes])
-    parts = runner_for(unpack_wiring, (pattern, x.shape, shapes), sharding, True)([x])
+    parts = runner_for(unpack_program, (pattern, x.shape, shapes), sharding, True)([x])
     return restored(packed_shapes, parts) if is_packed_tree else parts
 
 
@@ -222,8 +222,8 @@ def _pack_tree(
                 f"a pytree with no leaves gives no sizes to the axes of {pattern!r}."
             )
         arrays, names = [jnp.zeros(0)], ("tree",)
-    runner = runner_for(pack_wiring, (pattern, tuple([x.shape for x in arrays]), names), sharding)
-    shapes = starred_shapes(runner.wiring)[: len(leaves)]
+    runner = runner_for(pack_program, (pattern, tuple([x.shape for x in arrays]), names), sharding)
+    shapes = starred_shapes(runner.program)[: len(leaves)]
     in_jax = sharding is not None or namespace(*arrays) is not np
     if dtype is None:
         arrays = in_a_restorable_dtype(arrays, leaves, names, in_jax)

@@ -4,27 +4,27 @@ from collections.abc import Hashable, Sequence
 from itertools import chain
 
 from .._core.diagram import Box, Link, Part, Stage, boxes, parts
-from .._core.junctions.wiring import Contraction, Cut, Wiring
+from .._core.multi_array.program import Contraction, MultiArrayProgram, Split
 from .._core.provenance import FactoredShape
 from .._core.steps import Regrouping, Steps
 
 
-def junction_stage(wiring: Wiring) -> Stage:
-    if isinstance(junction := wiring.junction, Contraction):
-        return _contraction(wiring, junction)
-    if isinstance(junction, Cut):
-        return _parts(wiring.input_factors[0], _only(wiring.results), junction.axis)
-    swapped = [step.swapped() for step in _only(wiring.operands)]
-    return _parts(wiring.output_factors[0], swapped, junction.axis).upside_down()
+def multi_array_stage(program: MultiArrayProgram) -> Stage:
+    if isinstance(operation := program.operation, Contraction):
+        return _contraction(program, operation)
+    if isinstance(operation, Split):
+        return _parts(program.input_factors[0], _only(program.results), operation.axis)
+    swapped = [step.swapped() for step in _only(program.operands)]
+    return _parts(program.output_factors[0], swapped, operation.axis).upside_down()
 
 
-def _contraction(wiring: Wiring, junction: Contraction) -> Stage:
+def _contraction(program: MultiArrayProgram, operation: Contraction) -> Stage:
     """One colour for each name."""
-    (result,), above = _only(wiring.results), _Row()
-    below = {junction.result[factor]: part for factor, part in parts(result.target).items()}
+    (result,), above = _only(program.results), _Row()
+    below = {operation.result[factor]: part for factor, part in parts(result.target).items()}
     colours: dict[Hashable, int] = {}
     links = []
-    for step, names in zip(_only(wiring.operands), junction.operands, strict=True):
+    for step, names in zip(_only(program.operands), operation.operands, strict=True):
         for factor, part in above.add(step.input_factors, parts(step.source)).items():
             name = names[factor]
             colour = colours.setdefault(name, len(colours))
@@ -65,5 +65,5 @@ class _Row:
         return {factor: (first + box, part) for factor, (box, part) in places.items()}
 
 
-def _only(branches: Sequence[Steps]) -> list[Regrouping]:
-    return [step for steps in branches for step in steps if isinstance(step, Regrouping)]
+def _only(sequences: Sequence[Steps]) -> list[Regrouping]:
+    return [step for steps in sequences for step in steps if isinstance(step, Regrouping)]

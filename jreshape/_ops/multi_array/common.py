@@ -11,15 +11,15 @@ import numpy as np
 from ..._core.arguments import Sizes
 from ..._core.binding import NamedSizes
 from ..._core.errors import PatternError, ShapeError, ShardingError, counted
-from ..._core.junctions.wiring import Wiring
+from ..._core.multi_array.program import MultiArrayProgram
 from ..._core.parsing import as_pattern
 from ..._core.shape import Shape
 from ..._core.stored import to_plain
 from ..._pictures.dot import stages_dot
-from ..._pictures.junctions import junction_stage
+from ..._pictures.multi_array import multi_array_stage
 from ..._pictures.ribbons import stages_svg
 from ..._run.arrays import Array
-from ..._run.junctions.runner import JunctionRunner
+from ..._run.multi_array.runner import MultiArrayRunner
 from ..._run.placement import OutSharding, as_sharding
 from ..inputs.operands import as_arrays, is_tree
 from ..inputs.trees import map_leaves
@@ -93,18 +93,18 @@ def map_operands(
 
 @cached_plans
 def runner_for(
-    wire: Callable[..., Wiring],
+    make_program: Callable[..., MultiArrayProgram],
     arguments: tuple[Hashable, ...],
     shardings: OutSharding | tuple[OutSharding, ...] = None,
     places_operand: bool = False,
-) -> JunctionRunner:
-    wiring = wire(*arguments)
-    count = 1 if places_operand else len(wiring.results)
-    return JunctionRunner(wiring, for_each(shardings, count), places_operand)
+) -> MultiArrayRunner:
+    program = make_program(*arguments)
+    count = 1 if places_operand else len(program.results)
+    return MultiArrayRunner(program, for_each(shardings, count), places_operand)
 
 
 @dataclass(frozen=True, repr=False)
-class JunctionPlan:
+class MultiArrayPlan:
     """Like a `Plan` it is a hashable, picklable value with a picture. It does not compose."""
 
     _pattern: str
@@ -113,7 +113,7 @@ class JunctionPlan:
     _shardings: OutSharding | tuple[OutSharding, ...]
     _options: tuple[tuple[str, Hashable], ...] = ()
 
-    _wire: ClassVar[Any]
+    _make_program: ClassVar[Any]
     _planner: ClassVar[Any]  # the public function that makes one
 
     def __init_subclass__(cls) -> None:
@@ -130,20 +130,20 @@ class JunctionPlan:
     @property
     def output_shapes(self) -> tuple[Shape, ...]:
         """The shape of each result."""
-        return tuple(map(Shape, self._runner.wiring.output_shapes))
+        return tuple(map(Shape, self._runner.program.output_shapes))
 
     def to_dot(self) -> str:
         """Graphviz source: axes are nodes and factors are edges."""
-        return stages_dot(str(self), [junction_stage(self._runner.wiring)])
+        return stages_dot(str(self), [multi_array_stage(self._runner.program)])
 
     def to_svg(self) -> str:
         """The picture that a notebook shows."""
-        return stages_svg(str(self), [junction_stage(self._runner.wiring)])
+        return stages_svg(str(self), [multi_array_stage(self._runner.program)])
 
     _repr_svg_ = to_svg
 
     def __str__(self) -> str:
-        return self._runner.wiring.description
+        return self._runner.program.description
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
@@ -160,9 +160,9 @@ class JunctionPlan:
         return self
 
     @cached_property
-    def _runner(self) -> JunctionRunner:
+    def _runner(self) -> MultiArrayRunner:
         arguments = self._pattern, self._shapes, self._sizes, *dict(self._options).values()
-        return runner_for(type(self)._wire, arguments, self._shardings)
+        return runner_for(type(self)._make_program, arguments, self._shardings)
 
     def _checked(
         self, given: Sequence[Any], shapes: Sequence[Sizes], convert: _Convert = as_arrays

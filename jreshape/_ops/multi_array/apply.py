@@ -6,9 +6,9 @@ from typing import Any, SupportsIndex, TypeVar, overload
 from ..._core.arguments import Sizes
 from ..._core.binding import NamedSizes, as_named_sizes
 from ..._core.errors import ShapeError
-from ..._core.junctions.mapping import mapping, parse_mapping
+from ..._core.multi_array.mapping import mapping, parse_mapping
 from ..._run.arrays import Array
-from ..._run.junctions.mapping import MappingRunner
+from ..._run.multi_array.mapping import MappingRunner
 from ..._run.placement import OutSharding
 from ..inputs.operands import PYTHON_NUMBERS, as_array
 from ..inputs.signatures import Tree

@@ -15,7 +15,7 @@ from ..._core.regrouping import merging
 from ..._core.steps import transposed
 from ..._core.symbolic import same_shape
 from ..._run.arrays import Array
-from ..._run.junctions.branch import Branch
+from ..._run.multi_array.steps import StepsRunner
 from ..._run.placement import explicit_sharding, split_along
 from ..bounded.container import Bounded
 from ..inputs.operands import as_array
@@ -118,17 +118,17 @@ def _sharded_first(ndim: int, arrays: list[Array]) -> tuple[int, ...]:
 
 
 @cached_plans
-def _merging(shape: Sizes, order: tuple[int, ...]) -> Branch:
+def _merging(shape: Sizes, order: tuple[int, ...]) -> StepsRunner:
     merge = merging(shape, 0, len(order))
-    return Branch("batch_apply", (replace(merge, target=(order, *merge.target[1:])),))
+    return StepsRunner("batch_apply", (replace(merge, target=(order, *merge.target[1:])),))
 
 
 @cached_plans
-def _splitting(shape: Sizes, batch: Sizes, order: tuple[int, ...]) -> Branch | None:
+def _splitting(shape: Sizes, batch: Sizes, order: tuple[int, ...]) -> StepsRunner | None:
     """None for a shape that does not start with the merged batch."""
     if not same_shape(shape[:1], (prod(batch),)):
         return None
-    return Branch("batch_apply", transposed(_merging(batch + shape[1:], order).steps))
+    return StepsRunner("batch_apply", transposed(_merging(batch + shape[1:], order).steps))
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -1,4 +1,4 @@
-"""A verb of several arrays: steps for each operand, one junction, and steps for each result."""
+"""A verb of several arrays: steps for each operand, one operation, and steps for each result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Concatenation(NamedTuple):
     lengths: Sizes
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """The transpose of a concatenation."""
 
     axis: int
@@ -39,14 +39,14 @@ class Contraction(NamedTuple):
     result_type: Any = None
 
 
-Junction: TypeAlias = Concatenation | Cut | Contraction
+MultiArrayOperation: TypeAlias = Concatenation | Split | Contraction
 
 
 @dataclass(frozen=True, eq=False)
-class Wiring:
+class MultiArrayProgram:
     verb: str
     operands: tuple[Steps, ...]
-    junction: Junction
+    operation: MultiArrayOperation
     results: tuple[Steps, ...]
 
     @cached_property
@@ -84,12 +84,12 @@ class Wiring:
             states_order=True,
         )
 
-    def transposed(self) -> "Wiring":
+    def transposed(self) -> "MultiArrayProgram":
         """The backward rule of a concatenation or a cut."""
-        assert not isinstance(self.junction, Contraction)
-        junction = (Concatenation if isinstance(self.junction, Cut) else Cut)(*self.junction)
+        assert not isinstance(self.operation, Contraction)
+        operation = (Concatenation if isinstance(self.operation, Split) else Split)(*self.operation)
         operands, results = (tuple(map(transposed, x)) for x in (self.results, self.operands))
-        return Wiring(f"the gradient of {self.verb}", operands, junction, results)
+        return MultiArrayProgram(f"the gradient of {self.verb}", operands, operation, results)
 
 
 def single_steps(steps: Sequence[Regrouping]) -> tuple[Steps, ...]:

@@ -11,10 +11,12 @@ from ..inference import solve
 from ..parsing import parse, past_end, pointed, refuse_repeats, tokens_of
 from ..regrouping import merging, unchanged
 from ..symbolic import check_surely_at_least, same_count, surely_less
-from .wiring import Concatenation, Wiring, single_steps
+from .program import Concatenation, MultiArrayProgram, single_steps
 
 
-def pack_wiring(pattern: str, shapes: tuple[Sizes, ...], labels: tuple[str, ...] = ()) -> Wiring:
+def pack_program(
+    pattern: str, shapes: tuple[Sizes, ...], labels: tuple[str, ...] = ()
+) -> MultiArrayProgram:
     """`labels` are the operands' names in errors."""
     before, after = _named_axes(pattern)
     labels = labels or tuple(f"operand {position}" for position in range(len(shapes)))
@@ -37,7 +39,7 @@ def pack_wiring(pattern: str, shapes: tuple[Sizes, ...], labels: tuple[str, ...]
     return _packing(shapes[0], before, after, starred)
 
 
-def unpack_wiring(pattern: str, shape: Sizes, parts: tuple[Sizes, ...]) -> Wiring:
+def unpack_program(pattern: str, shape: Sizes, parts: tuple[Sizes, ...]) -> MultiArrayProgram:
     """`parts` are the axes that `*` stands for in each result. One size in all may be -1."""
     before, after = _named_axes(pattern)
     with explained(f"cannot unpack {shape} into {list(parts)} with {pattern!r}", PatternError):
@@ -58,15 +60,17 @@ def unpack_wiring(pattern: str, shape: Sizes, parts: tuple[Sizes, ...]) -> Wirin
 
 
 @lru_cache(maxsize=256)
-def starred_shapes(wiring: Wiring) -> tuple[Sizes, ...]:
+def starred_shapes(program: MultiArrayProgram) -> tuple[Sizes, ...]:
     """The axes that `*` stands for in each operand of a packing."""
-    assert isinstance(wiring.junction, Concatenation)
-    axis = wiring.junction.axis
-    after = len(wiring.output_shapes[0]) - axis - 1
-    return tuple(shape[axis : len(shape) - after] for shape in wiring.input_shapes)
+    assert isinstance(program.operation, Concatenation)
+    axis = program.operation.axis
+    after = len(program.output_shapes[0]) - axis - 1
+    return tuple(shape[axis : len(shape) - after] for shape in program.input_shapes)
 
 
-def _packing(like: Sizes, before: list[str], after: list[str], parts: Sequence[Sizes]) -> Wiring:
+def _packing(
+    like: Sizes, before: list[str], after: list[str], parts: Sequence[Sizes]
+) -> MultiArrayProgram:
     axis, lengths = len(before), tuple(map(prod, parts))
     head, tail = like[:axis], like[len(like) - len(after) :]
     steps = []
@@ -74,7 +78,7 @@ def _packing(like: Sizes, before: list[str], after: list[str], parts: Sequence[S
         merge = merging(head + part + tail, axis, axis + len(part))
         steps.append(replace(merge, names=(*before, *[""] * len(part), *after)))
     whole = replace(unchanged((*head, sum(lengths), *tail)), names=(*before, "", *after))
-    return Wiring("pack", single_steps(steps), Concatenation(axis, lengths), ((whole,),))
+    return MultiArrayProgram("pack", single_steps(steps), Concatenation(axis, lengths), ((whole,),))
 
 
 def _named_axes(pattern: str) -> tuple[list[str], list[str]]:

@@ -1,1 +1,0 @@
-"""Verbs of several arrays: a plan for each operand, a junction, and a plan for each result."""
