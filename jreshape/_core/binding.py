@@ -13,15 +13,15 @@ from .parsing import (
     Axis,
     Side,
     Token,
-    all_of,
     as_pattern,
-    near_miss,
+    did_you_mean,
+    end_span,
+    error_at,
     normalized,
     parse,
-    past_end,
-    pointed,
     refuse_repeats,
     tokens_of,
+    whole_span,
 )
 from .provenance import Factor, FactoredShape, listeners, state_names
 from .symbolic import check_surely_at_least, exact_quotient, same_count, surely_less
@@ -126,18 +126,18 @@ def check_inputs(
     names = [token.name for side in sides for token in tokens_of(side)]
     for name, size in given:
         if normalized(name) not in names:
-            rule = f"{name}={size} names no axis of the pattern.{near_miss(name, names)}"
-            raise pointed(pattern, all_of(pattern), rule)
+            rule = f"{name}={size} names no axis of the pattern.{did_you_mean(name, names)}"
+            raise error_at(pattern, whole_span(pattern), rule)
     for side in inputs:
         for token in tokens_of(axis for axis in side if not axis.is_ellipsis):
             if token.text == ELLIPSIS:
-                raise pointed(pattern, token, "an input's ellipsis cannot stand inside a group.")
+                raise error_at(pattern, token, "an input's ellipsis cannot stand inside a group.")
 
 
 def check_operand_count(pattern: str, sides: Sequence[Side], shapes: Sequence[Sizes]) -> None:
     if len(sides) != len(shapes):
         rule = f"the pattern describes {len(sides)} operand(s), but got {len(shapes)}."
-        raise pointed(pattern, past_end(pattern), rule)
+        raise error_at(pattern, end_span(pattern), rule)
 
 
 def ellipsis_rank(pattern: str, side: Side, shape: Sizes, operand: str) -> int:
@@ -145,13 +145,13 @@ def ellipsis_rank(pattern: str, side: Side, shape: Sizes, operand: str) -> int:
     written = sum(not axis.is_ellipsis for axis in side)
     if len(shape) == written or (len(shape) > written and written < len(side)):
         return len(shape) - written
-    span = Token("", side[0].span.start, side[-1].span.end) if side else past_end(pattern)
+    span = Token("", side[0].span.start, side[-1].span.end) if side else end_span(pattern)
     wanted = f"at least {written}" if written < len(side) else written
     rule = f"{operand} has shape {shape}, of rank {len(shape)}, but the pattern has {wanted} axes."
-    raise pointed(pattern, span, rule)
+    raise error_at(pattern, span, rule)
 
 
-def expanded(side: Side, rank: int, first: int = 0) -> Side:
+def expand_ellipsis(side: Side, rank: int, first: int = 0) -> Side:
     """The side with its ellipsis written out as `rank` factors, numbered from `first`."""
     axes: list[Axis] = []
     for axis in side:
@@ -194,7 +194,7 @@ def bind(
             _solve(equation, sizes, origins)
         except ShapeError as error:
             rule = f"{equation.place} has size {equation.size}, but {error}"
-            raise pointed(pattern, equation.axis.span, rule) from None
+            raise error_at(pattern, equation.axis.span, rule) from None
     return sizes
 
 
@@ -206,7 +206,7 @@ def bind_operands(
     first: tuple[str, Sizes] | None = None
     for operand, (side, shape) in operands.items():
         rank = ellipsis_rank(pattern, side, shape, operand)
-        written_out[operand] = expanded(side, rank), shape
+        written_out[operand] = expand_ellipsis(side, rank), shape
         for start in [start for start, axis in enumerate(side) if axis.is_ellipsis]:
             covered = shape[start : start + rank]
             first = first or (operand, covered)
@@ -214,12 +214,12 @@ def bind_operands(
                 rule = (
                     f"`...` is {covered} in {operand}, but was bound to {first[1]} by {first[0]}."
                 )
-                raise pointed(pattern, side[start].span, rule)
+                raise error_at(pattern, side[start].span, rule)
     sides = [side for side, _ in written_out.values()]
     return Binding(sides, len(first[1]) if first else 0, bind(pattern, written_out, given))
 
 
-def numbered(
+def label_operands(
     pattern: str, sides: Sequence[Side], shapes: Sequence[Sizes]
 ) -> dict[str, tuple[Side, Sizes]]:
     """Each operand under its name in errors."""
@@ -276,7 +276,7 @@ def _checked(
     pattern: str, shapes: tuple[Sizes, ...], absent: tuple[bool, ...], given: NamedSizes
 ) -> _Named:
     supply = iter(shapes)
-    every = numbered(
+    every = label_operands(
         pattern, parse_operands(pattern, given), [() if a else next(supply) for a in absent]
     )
     present = {name: every[name] for name, a in zip(every, absent, strict=True) if not a}

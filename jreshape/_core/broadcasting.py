@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from .arguments import Shaped, Sizes, shape_of, shapes_of
-from .errors import ShapeError, explained
+from .errors import ShapeError, error_context
 from .shape import Shape
 from .symbolic import same_count
 
@@ -87,7 +87,7 @@ def _operands_and_target(
 def _checked(operands: _Shapes, to: Sizes | None) -> Shape:
     result = _result(operands) if to is None else to
     call = f"cannot broadcast {_listed(operands)}" + ("" if to is None else f" to {to}")
-    with explained(call):
+    with error_context(call):
         conflict = _first_conflict(operands, result)
     if conflict is None:
         return Shape(result)

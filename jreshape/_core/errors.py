@@ -22,7 +22,7 @@ def counted(count: int, noun: str) -> str:
 
 
 @contextmanager
-def explained(call: str, kind: type[ShapeError] | None = None) -> Iterator[None]:
+def error_context(call: str, kind: type[ShapeError] | None = None) -> Iterator[None]:
     """Put the user's call above the broken rule of any ShapeError raised inside."""
     try:
         yield

@@ -239,7 +239,7 @@ def factors(grouping: Grouping) -> list[int]:
     return list(chain.from_iterable(grouping))
 
 
-def apart(some_factors: Iterable[int]) -> Grouping:
+def one_axis_each(some_factors: Iterable[int]) -> Grouping:
     """Each factor as an axis of its own."""
     return tuple([(factor,) for factor in some_factors])
 

@@ -5,7 +5,7 @@ from math import prod
 from typing import Literal, SupportsIndex, TypeAlias, get_args
 
 from .arguments import ShapeLike, Sizes, as_choice, as_integer, as_shape
-from .errors import ShapeError, explained
+from .errors import ShapeError, error_context
 from .shape import Shape
 from .symbolic import exact_quotient, is_symbolic, same_count
 
@@ -48,7 +48,7 @@ def output_shape(
 ) -> Shape:
     options = {"batch_dims": batch_dims, "zero": zero != "literal" and zero, "names": names}
     shown = " and ".join(f"{name}={value!r}" for name, value in options.items() if value)
-    with explained(f"cannot reshape {source} to {target}{shown and ' with ' + shown}"):
+    with error_context(f"cannot reshape {source} to {target}{shown and ' with ' + shown}"):
         batch, example = split_batch_axes(source, batch_dims)
         holder = "each example" if batch else "the input"
         return Shape(batch + solve(example, _copy_zeros(example, target, zero), holder))

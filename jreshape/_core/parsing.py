@@ -79,11 +79,11 @@ def parse(
     """
     inputs, outputs = _Parser(pattern, separators, extras).sides()
     if "->" in separators and not outputs:
-        raise pointed(pattern, past_end(pattern), "the arrow is missing: write `input -> output`.")
+        raise error_at(pattern, end_span(pattern), "the arrow is missing: write `input -> output`.")
     if len(outputs) > 1:
         comma = pattern.index(",", pattern.index("->"))
         rule = "a second output: write `input -> output` once."
-        raise pointed(pattern, Token(",", comma, comma + 1), rule)
+        raise error_at(pattern, Token(",", comma, comma + 1), rule)
     return inputs + outputs
 
 
@@ -108,7 +108,7 @@ class _Parser:
             elif len(halves) == 1:
                 halves.append([()])
             else:
-                raise pointed(self.pattern, token, "a second arrow: write `input -> output` once.")
+                raise error_at(self.pattern, token, "a second arrow: write `input -> output` once.")
         for side in (side for half in halves for side in half):
             refuse_repeats(self.pattern, [t for t in tokens_of(side) if t.text in (ELLIPSIS, "*")])
         return halves[0], halves[1] if len(halves) > 1 else []
@@ -119,11 +119,11 @@ class _Parser:
         if token.text == "(":
             if in_group:
                 fix = " First split the outer one with rearrange." * ("+" in self.extras)
-                raise pointed(self.pattern, token, f"groups cannot be nested.{fix}")
+                raise error_at(self.pattern, token, f"groups cannot be nested.{fix}")
             return (self._group(token),)
         if token.text == "[" and "[" in self.extras:
             if in_brackets:
-                raise pointed(self.pattern, token, "brackets cannot be nested.")
+                raise error_at(self.pattern, token, "brackets cannot be nested.")
             inside = takewhile(lambda inner: inner.text != "]", self._following(token))
             return tuple(axis for inner in inside for axis in self._axes(inner, True, in_group))
         _check_token(self.pattern, token, "->" in self.separators, self.extras)
@@ -136,7 +136,7 @@ class _Parser:
         for token in self._following(opening):
             is_plus = token.text == "+" and "+" in self.extras
             if (is_plus and not words) or (words[-1:] == ["+"] and token.text in "+)"):
-                raise pointed(self.pattern, token, "a `+` needs a term on each side.")
+                raise error_at(self.pattern, token, "a `+` needs a term on each side.")
             if token.text == ")":
                 break
             if is_plus:
@@ -155,7 +155,7 @@ class _Parser:
             if token.text in self.separators:
                 break
             yield token
-        raise pointed(self.pattern, opening, f"this `{opening.text}` is never closed.")
+        raise error_at(self.pattern, opening, f"this `{opening.text}` is never closed.")
 
 
 def tokens_of(side: Iterable[Axis]) -> list[Token]:
@@ -167,27 +167,27 @@ def refuse_repeats(pattern: str, tokens: Iterable[Token]) -> None:
     for token in tokens:
         identity = token.text if token.text == "*" else token.key
         if identity in seen:
-            raise pointed(pattern, token, f"`{token.text}` appears twice on one side.")
+            raise error_at(pattern, token, f"`{token.text}` appears twice on one side.")
         seen.add(identity)
 
 
-def all_of(pattern: str) -> Token:
+def whole_span(pattern: str) -> Token:
     return Token("", 0, len(pattern))
 
 
-def past_end(pattern: str) -> Token:
+def end_span(pattern: str) -> Token:
     end = len(pattern.rstrip())
     return Token("", end, end + 1)
 
 
-def pointed(pattern: str, token: Token, rule: str) -> PatternError:
+def error_at(pattern: str, token: Token, rule: str) -> PatternError:
     """An error that shows the pattern on one line, with carets under the token."""
     line = re.sub(r"\s", " ", pattern)
     carets = "^" * max(1, _width(line[token.start : token.end]))
     return PatternError(f"{rule}\n    {line}\n    {' ' * _width(line[: token.start])}{carets}")
 
 
-def near_miss(name: str, candidates: Iterable[str], cutoff: float = 0.5) -> str:
+def did_you_mean(name: str, candidates: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence offering the candidate that `name` resembles, or nothing."""
     folded = {candidate.casefold(): candidate for candidate in candidates if candidate}
     matches = get_close_matches(name.casefold(), folded, n=1, cutoff=cutoff)
@@ -221,7 +221,7 @@ def _check_token(pattern: str, token: Token, takes_arrow: bool, extras: tuple[st
         rule = "an axis name cannot start or end with an underscore."
     else:
         return
-    raise pointed(pattern, token, rule)
+    raise error_at(pattern, token, rule)
 
 
 def _width(text: str) -> int:

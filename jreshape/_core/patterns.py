@@ -7,8 +7,8 @@ from math import prod
 from typing import get_args
 
 from .arguments import Sizes, as_rank
-from .binding import NamedSizes, bind, check_inputs, ellipsis_rank, expanded
-from .errors import PatternError, ShapeError, explained
+from .binding import NamedSizes, bind, check_inputs, ellipsis_rank, expand_ellipsis
+from .errors import PatternError, ShapeError, error_context
 from .factoring import EllipsisAxes, joined_name
 from .operations import Reducer, ReductionName
 from .parsing import (
@@ -16,13 +16,13 @@ from .parsing import (
     Axis,
     Side,
     Token,
-    all_of,
-    near_miss,
+    did_you_mean,
+    error_at,
     normalized,
     parse,
-    pointed,
     refuse_repeats,
     tokens_of,
+    whole_span,
 )
 from .remainders import Fit, NamedSettings, Setting, fit_factors, fitting_steps, offset_of
 from .steps import Padding, Reduction, Regrouping, Steps
@@ -39,7 +39,7 @@ def verb_of(operation: object) -> str:
         return operation
     # A much longer word, such as "median" or "argmax", is another reduction and no slip.
     alike = (name for name in REDUCTIONS if abs(len(name) - len(str(operation))) <= 1)
-    hint = near_miss(str(operation), alike, cutoff=0.6) or (
+    hint = did_you_mean(str(operation), alike, cutoff=0.6) or (
         " For any other, pass the function itself, such as jax.nn.logsumexp."
     )
     raise PatternError(
@@ -64,7 +64,7 @@ def parse_transform(
         unknown = [token.name for token in axis.tokens if token.name and token.name not in sized]
         if len(unknown) > 1:
             rule = f"cannot work out {' and '.join(unknown)}. Give all but one as keywords."
-            raise pointed(pattern, axis.span, rule)
+            raise error_at(pattern, axis.span, rule)
     return left, right, _settings(pattern, left, remainder)
 
 
@@ -80,7 +80,7 @@ def pattern_steps(
     starts = [i for side in (left, right) for i, axis in enumerate(side) if axis.is_ellipsis]
     ellipsis = EllipsisAxes(starts[0], starts[1], rank) if len(starts) == 2 else None
     fits = _fits(left, settings, shape, rank, given)
-    left, right = expanded(left, rank), expanded(right, rank)
+    left, right = expand_ellipsis(left, rank), expand_ellipsis(right, rank)
     as_rank(len(right), "the output's rank")
     fitted = tuple(fits[axis].length if axis in fits else size for axis, size in enumerate(shape))
     operand = "the input" if fitted == shape else f"the input {shape}, fitted to"
@@ -142,7 +142,9 @@ def block_steps(
         sides.reverse()
     given = tuple(zip(inner.split(), block, strict=True))
     shown = block[0] if block == block[:1] * 2 else block
-    with explained(f"cannot apply {verb} with block={shown} and channels={channels!r}", ShapeError):
+    with error_context(
+        f"cannot apply {verb} with block={shown} and channels={channels!r}", ShapeError
+    ):
         return pattern_steps("rearrange", " -> ".join(sides), shape, given, remainder)
 
 
@@ -152,25 +154,25 @@ def _check_sides_match(
     dropped, added = _missing_from(after, before), _missing_from(before, after)
     for token in added:
         if token.text == ELLIPSIS:
-            raise pointed(pattern, token, "`...` is on the right side only.")
+            raise error_at(pattern, token, "`...` is on the right side only.")
         hint = _meant_the_same_axis(pattern, token, dropped)
         if verb != "repeat":
             hint = hint or f" To add an axis, use repeat{' after a reduce' * bool(dropped)}."
-            raise pointed(pattern, token, f"`{token.text}` is on the right side only.{hint}")
+            raise error_at(pattern, token, f"`{token.text}` is on the right side only.{hint}")
         if token.name and token.name not in sized:
             rule = f"the new axis `{token.name}` needs a size: pass {token.name}=....{hint}"
-            raise pointed(pattern, token, rule)
+            raise error_at(pattern, token, rule)
     if dropped and verb != "reduce":
         token = dropped[0]
         hint = _meant_the_same_axis(pattern, token, added)
         hint = hint or f" To drop an axis, use reduce{' before this repeat' * bool(added)}."
-        raise pointed(pattern, token, f"`{token.text}` is on the left side only.{hint}")
+        raise error_at(pattern, token, f"`{token.text}` is on the left side only.{hint}")
 
 
 def _meant_the_same_axis(pattern: str, token: Token, others: list[Token]) -> str:
     """A sentence if one of `others` looks like `token`: a misspelt name, or the same number."""
     if token.name:
-        return near_miss(token.text, (other.name for other in others))
+        return did_you_mean(token.text, (other.name for other in others))
     # The numbers that stand on both sides, paired in order.
     left, right = (
         [t for t in tokens_of(side) if t.text.isdecimal()] for side in parse(pattern, ("->",))
@@ -202,13 +204,15 @@ def _settings(pattern: str, left: Side, remainder: Setting | NamedSettings) -> t
         return tuple(remainder if len(axis.tokens) > 1 else "error" for axis in left)
     by_name, names = dict(remainder), [token.name for token in tokens_of(left)]
     for name in by_name.keys() - filter(None, names):
-        rule = f"remainder names `{name}`, which is not on the left side.{near_miss(name, names)}"
-        raise pointed(pattern, all_of(pattern), rule)
+        rule = (
+            f"remainder names `{name}`, which is not on the left side.{did_you_mean(name, names)}"
+        )
+        raise error_at(pattern, whole_span(pattern), rule)
     settings: list[Setting] = []
     for axis in left:
         stated = {by_name[token.name] for token in axis.tokens if token.name in by_name}
         if len(stated) > 1:
-            raise pointed(pattern, axis.span, "remainder gives this axis two different settings.")
+            raise error_at(pattern, axis.span, "remainder gives this axis two different settings.")
         settings.append(stated.pop() if stated else "error")
     return tuple(settings)
 
@@ -254,7 +258,7 @@ def _check_no_group_is_all_padding(
         groups = {tuple(place // strides[f] % step.sizes[f] for f in kept) for place in real}
         is_sound = len(groups) == prod(step.sizes_of(kept))
     if not is_sound:
-        raise pointed(
+        raise error_at(
             pattern,
             written.span,
             f"padding this axis from {length} to {fit.length} would leave a group that is all "

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from .arguments import Sizes
-from .factoring import EllipsisAxes, apart
+from .factoring import EllipsisAxes, one_axis_each
 from .factoring import label as label
 from .steps import Regrouping
 
 
 def unchanged(shape: Sizes) -> Regrouping:
-    axes = apart(range(len(shape)))
+    axes = one_axis_each(range(len(shape)))
     return Regrouping(shape, axes, axes, ("",) * len(shape), EllipsisAxes(0, 0, len(shape)))
 
 
@@ -18,7 +18,7 @@ def merging(shape: Sizes, start: int, stop: int, order: str = "C") -> Regrouping
 
     The other axes count as a `...` if they all lie on one side.
     """
-    axes = apart(range(len(shape)))
+    axes = one_axis_each(range(len(shape)))
     merged = tuple(range(start, stop))[:: 1 if order == "C" else -1]
     ellipsis = None
     if start == 0:
@@ -64,4 +64,4 @@ def stretching(source: Sizes, target: Sizes, batch_dims: int) -> Regrouping:
         () if size == 1 and target[axis] != 1 else (axis,)
         for size, axis in zip(source, partners, strict=True)
     )
-    return Regrouping(target, kept, apart(range(len(target))), ("",) * len(target))
+    return Regrouping(target, kept, one_axis_each(range(len(target))), ("",) * len(target))

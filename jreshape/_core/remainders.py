@@ -198,7 +198,7 @@ def padding_steps(
     return tuple(steps)
 
 
-def advising_on_remainders(build: Callable[[Any], _Result], remainder: object) -> _Result:
+def with_remainder_hint(build: Callable[[Any], _Result], remainder: object) -> _Result:
     """`build(remainder)`. If the default refuses, the error names the settings that would work."""
     try:
         return build(remainder)

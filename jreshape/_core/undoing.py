@@ -11,7 +11,7 @@ from functools import reduce
 from .arguments import Sizes
 from .errors import ShapeError, counted
 from .factoring import EllipsisAxes
-from .parsing import near_miss
+from .parsing import did_you_mean
 from .steps import Padding, Placement, Regrouping, Resizable, Steps, Windows
 from .steps.base import Carried
 from .symbolic import exact_quotient, same_shape
@@ -70,7 +70,7 @@ def _names_and_window(
         if name in names and not isinstance(size, tuple):
             sizes[name] = size
         elif name != "size":
-            raise ShapeError(f"{name}={size} names no axis of the plan.{near_miss(name, names)}")
+            raise ShapeError(f"{name}={size} names no axis of the plan.{did_you_mean(name, names)}")
         elif len(ranks) != 1:
             raise ShapeError(
                 "size= is for a plan that takes windows once and keeps their axes whole. "

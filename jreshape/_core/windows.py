@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .arguments import Sizes, as_axis, as_choice, as_integer, as_rank, as_shape, is_several
 from .errors import ShapeError
-from .factoring import EllipsisAxes, apart
+from .factoring import EllipsisAxes, one_axis_each
 from .patterns import REDUCTIONS
 from .remainders import MAX_LENGTH, Fit, Pad, Setting, fitting_steps, offset_of, padding_steps
 from .steps import Cropping, Padding, Pooling, Reduction, Regrouping, Steps, Window, Windows
@@ -237,7 +237,7 @@ def _as_tiles(sliding: Windows) -> Regrouping | None:
     sizes, rank = sliding.output_shape, len(sliding.input_shape)
     inner = {axis: factor for factor, axis in enumerate(sliding.axes, rank)}
     source = tuple((axis, inner[axis]) if axis in inner else (axis,) for axis in range(rank))
-    target, names = apart(range(len(sizes))), ("",) * len(sizes)
+    target, names = one_axis_each(range(len(sizes))), ("",) * len(sizes)
     return Regrouping(sizes, source, target, names, sliding.ellipsis, tuple(inner.values()))
 
 

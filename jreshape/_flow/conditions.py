@@ -8,7 +8,7 @@ import numpy as np
 from .._audit.reading.naming import Named
 from .._core.arguments import Sizes
 from .._core.errors import ShapeError
-from .._core.parsing import near_miss, normalized
+from .._core.parsing import did_you_mean, normalized
 from .._ops.inputs.host_arrays import to_host
 from .._run.arrays import NumPyArray
 from .operands import Operand
@@ -109,7 +109,7 @@ def _size(title: str, name: str, inputs: list[Operand]) -> int:
     for operand in inputs:
         if name in operand.sizes:
             return operand.sizes[name]
-    hint = near_miss(name, (other for operand in inputs for other in operand.names))
+    hint = did_you_mean(name, (other for operand in inputs for other in operand.names))
     raise ShapeError(f"{title}: `{name}` is no axis of x in the pattern.{hint}")
 
 

@@ -8,7 +8,15 @@ import numpy as np
 from .._core.arguments import Sizes
 from .._core.binding import NamedSizes, bind_operands, check_inputs
 from .._core.errors import counted
-from .._core.parsing import Side, all_of, parse_arrow, past_end, pointed, refuse_repeats, tokens_of
+from .._core.parsing import (
+    Side,
+    end_span,
+    error_at,
+    parse_arrow,
+    refuse_repeats,
+    tokens_of,
+    whole_span,
+)
 from .._run.arrays import NumPyArray
 
 
@@ -48,7 +56,7 @@ def parse_flow(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]
     """The sides of the inputs, and those of the results."""
     inputs, results = parse_arrow(pattern, ("_",))
     if not results:
-        raise pointed(pattern, past_end(pattern), "the arrow is missing: write `x -> result`.")
+        raise error_at(pattern, end_span(pattern), "the arrow is missing: write `x -> result`.")
     check_inputs(pattern, inputs + results, inputs + results, given)
     for side in inputs + results:
         refuse_repeats(pattern, tokens_of(side))
@@ -61,7 +69,7 @@ def operands(
     """Each array is read alone, since a function may resize an axis that keeps its name."""
     if len(sides) != len(shapes):
         rule = f"the pattern describes {counted(len(sides), 'array')} for {what}"
-        raise pointed(pattern, all_of(pattern), f"{rule}, which has {len(shapes)}.")
+        raise error_at(pattern, whole_span(pattern), f"{rule}, which has {len(shapes)}.")
     found = []
     for position, (side, shape) in enumerate(zip(sides, shapes, strict=True)):
         label = what if len(sides) == 1 else f"{what}[{position}]"

@@ -11,7 +11,7 @@ from coremltools.proto import Model_pb2
 
 from .._core import operations as ops
 from .._core.arguments import ShapeLike, Sizes, as_integer, as_shape
-from .._core.errors import ShapeError, explained
+from .._core.errors import ShapeError, error_context
 from .._core.shape import Shape
 from .._core.steps import Cropping, Operation, Overlapping, Padding, Placement, Pooling, Windows
 from .._core.symbolic import is_symbolic
@@ -57,7 +57,7 @@ def export(
     """
     if isinstance(what, Plan):
         check_names(input_name, output_name)
-        with explained(f"cannot export {what} to Core ML"):
+        with error_context(f"cannot export {what} to Core ML"):
             if input_shape is not None or rank is not None:
                 raise ShapeError("a plan has its own shapes: leave out input_shape and rank.")
             builder = _builder({input_name: what.input_shape}, output_name, what.output_shape)
@@ -67,7 +67,7 @@ def export(
             chain.finish()
     elif what is reshape_dynamic or (isinstance(what, ReshapeDynamic) and what.bound is None):
         check_names(input_name, output_name, shape_name)
-        with explained("cannot export a dynamic reshape to Core ML"):
+        with error_context("cannot export a dynamic reshape to Core ML"):
             if input_shape is None or rank is None:
                 raise ShapeError("pass input_shape=... and rank=..., the length of the shape.")
             if (rank := as_integer(rank, "rank", 1)) > MAX_CORE_ML_RANK:

@@ -12,7 +12,7 @@ from coremltools.models import MLModel
 from coremltools.proto import Model_pb2, NeuralNetwork_pb2
 
 from .._core.arguments import as_axis
-from .._core.errors import ShapeError, counted, explained
+from .._core.errors import ShapeError, counted, error_context
 from .._core.shape import Shape
 from .._ops.verbs import (
     broadcast_to,
@@ -104,7 +104,7 @@ def _unpacked(source: Any) -> Any:
 def _node(layer: Any) -> ModelNode:
     kind = layer.WhichOneof("layer")
     label = f"{kind or 'unknown'} layer {layer.name!r}"
-    with explained(f"cannot read {label}"):
+    with error_context(f"cannot read {label}"):
         if kind not in _LAYERS:
             raise ShapeError(
                 f"this kind is not supported. These are: {', '.join(_LAYERS)}. "

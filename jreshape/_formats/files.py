@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from .._core.errors import ShapeError, explained
+from .._core.errors import ShapeError, error_context
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -40,7 +40,7 @@ def opened(source: Any, message_type: Any, kind: str) -> Iterator[tuple[Any, Pat
     from google.protobuf.message import DecodeError  # it comes with either extra
 
     if isinstance(source, message_type):
-        with explained(f"cannot load this {kind} model"):
+        with error_context(f"cannot load this {kind} model"):
             yield source, None
         return
     if not isinstance(source, str | os.PathLike):
@@ -50,7 +50,7 @@ def opened(source: Any, message_type: Any, kind: str) -> Iterator[tuple[Any, Pat
         )
     path = Path(source)
     size = path.stat().st_size
-    with explained(f"cannot load {path}"):
+    with error_context(f"cannot load {path}"):
         if not path.is_file():
             raise ShapeError("it is a folder or a device, not a model file.")
         if not 0 < size <= MAX_FILE_BYTES:

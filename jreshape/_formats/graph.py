@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.arguments import Sizes
-from .._core.errors import ShapeError, counted, explained
+from .._core.errors import ShapeError, counted, error_context
 from .._core.symbolic import is_symbolic, same_count
 from .._ops.inputs.operands import as_array
 from .._run.arrays import Array, NumPyArray
@@ -97,7 +97,7 @@ class ModelGraph:
             for name in filter(None, node.inputs):
                 if self._last_reader[name] == position:  # Free each value after its last use.
                     values.pop(name, None)
-            with explained(f"in {node.label}"):
+            with error_context(f"in {node.label}"):
                 results = node.function(*operands)
             results = results if isinstance(results, tuple) else (results,)
             values.update(zip(node.outputs, results, strict=True))
@@ -116,7 +116,7 @@ class ModelGraph:
             from_inputs.update(node.outputs)
             gives_a_shape = self.needed_while_tracing.intersection(node.outputs)
             if node.refusal and (returned.intersection(node.outputs) or not gives_a_shape):
-                with explained(f"cannot read {node.label}"):
+                with error_context(f"cannot read {node.label}"):
                     raise ShapeError(node.refusal)
 
 
@@ -131,7 +131,7 @@ def as_function(
     graph = ModelGraph([declared.name for declared in inputs], constants, nodes, outputs)
 
     def as_operand(argument: Operand, declared: ModelInput) -> Array:
-        with explained(f"input {declared.name!r} of {label}"):
+        with error_context(f"input {declared.name!r} of {label}"):
             is_needed = declared.name in graph.needed_while_tracing
             x = _as_known_input(argument, declared) if is_needed else as_array(argument)
             _check_declared(x.shape, declared.shape)

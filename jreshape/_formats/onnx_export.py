@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from .._core import operations as ops
 from .._core.arguments import Sizes
-from .._core.errors import ShapeError, explained
+from .._core.errors import ShapeError, error_context
 from .._core.shape import Shape
 from .._core.steps import Cropping, Operation, Overlapping, Padding, Placement, Pooling, Windows
 from .._ops.plans.plan import Plan
@@ -56,7 +56,7 @@ def export(
             "expected a plan of one input and one output, such as layer.plan(shape); "
             f"got {plan!r}. The plans of split, concat and einsum are not exported."
         )
-    with explained(f"cannot export {plan} to ONNX"):
+    with error_context(f"cannot export {plan} to ONNX"):
         check_names(input_name, output_name)
         x = Tensor(input_name, tuple(plan.input_shape), _as_dtype(dtype))
         graph = Builder(x, output_name)

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import ExternalDataInfo
 
 from .._core.arguments import as_integer
-from .._core.errors import ShapeError, explained
+from .._core.errors import ShapeError, error_context
 from .._run.arrays import Array, NumPyArray
 from .files import PathLike, opened
 from .graph import (
@@ -106,7 +106,7 @@ def _contents(
 def _node(node: onnx.NodeProto, opset: int, place: str) -> ModelNode:
     kind, inputs, outputs = node.op_type, tuple(node.input), tuple(node.output)
     label = f"{kind} {place}" + (f" {node.name!r}" if node.name else "")
-    with explained(f"cannot read {label}"):
+    with error_context(f"cannot read {label}"):
         if node.domain not in _DOMAINS:
             raise ShapeError(
                 f"the operator {node.domain}.{kind} is not supported. {_WHOLE_NETWORKS}"
@@ -220,7 +220,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 def _array(tensor: onnx.TensorProto, path: Path | None) -> NumPyArray:
-    with explained(f"cannot read the tensor {tensor.name!r} of shape {list(tensor.dims)}"):
+    with error_context(f"cannot read the tensor {tensor.name!r} of shape {list(tensor.dims)}"):
         if path is None and tensor.data_location == tensor.EXTERNAL:
             raise ShapeError("external data is read only for the initializers of a model file.")
         if 0 in tensor.dims:  # To onnx, external data of length 0 is all the rest of its file.

@@ -12,7 +12,7 @@ from .._core.arguments import as_axis, as_integer
 from .._core.errors import ShapeError
 from .._core.symbolic import check_surely_at_least, is_symbolic, same_shape, surely_less
 from .._ops.bounded.shape_tensors import known_entries
-from .._ops.inputs.operands import joiner
+from .._ops.inputs.operands import numpy_module_for
 from .._ops.verbs import rearrange, reduce, repeat, reshape
 from .._run.arrays import Array, NumPyArray, along, namespace, refuse_masked, to_jax
 
@@ -96,7 +96,7 @@ def concatenate(arrays: Sequence[Array], axis: int) -> Array:
     if not all(same_shape(first, other) for other in others):
         raise ShapeError(f"cannot join the shapes {[x.shape for x in arrays]} along axis {axis}.")
     if namespace(*arrays) is np:
-        return joiner(list(arrays)).concatenate(arrays, axis)
+        return numpy_module_for(list(arrays)).concatenate(arrays, axis)
     return jnp.concatenate([in_jax(x) for x in arrays], axis)
 
 

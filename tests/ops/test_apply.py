@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from jax import P, lax
 
 import jreshape as jrs
-from jreshape._run.multi_array.mapping import _TAKING_AXIS
+from jreshape._run.multi_array.apply import _TAKING_AXIS
 
 from ..support import assert_same, collectives, grouped, normal, primitives
 

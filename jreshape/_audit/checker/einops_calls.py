@@ -6,7 +6,7 @@ from types import FrameType, MappingProxyType
 from typing import Any, NamedTuple
 
 from ..._core.arguments import Sizes
-from ..._core.binding import NamedSizes, as_named_sizes, bind, ellipsis_rank, expanded
+from ..._core.binding import NamedSizes, as_named_sizes, bind, ellipsis_rank, expand_ellipsis
 from ..._core.errors import ShapeError
 from ..._core.parsing import parse
 from ..._core.provenance import Factor, FactoredShape, NamedArrays
@@ -67,7 +67,7 @@ def _factored(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> lis
         (side,) = parse(text, extras=("_",))
         if not factored or any(axis.is_ellipsis for axis in side):
             rank = ellipsis_rank(text, side, shape, "the array")
-        side = expanded(side, rank)
+        side = expand_ellipsis(side, rank)
         # Only a group needs sizes from elsewhere. In einsum and pack a name may have two.
         has_groups = any(len(axis.tokens) > 1 for axis in side)
         known = tuple(x for x in sizes.items() if has_groups and not x[0].startswith("@"))

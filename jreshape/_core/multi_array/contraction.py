@@ -6,22 +6,22 @@ from itertools import count
 from typing import Any
 
 from ..arguments import Sizes, as_rank
-from ..binding import NamedSizes, bind, check_inputs, ellipsis_rank, expanded, numbered
-from ..factoring import apart
+from ..binding import NamedSizes, bind, check_inputs, ellipsis_rank, expand_ellipsis, label_operands
+from ..factoring import one_axis_each
 from ..parsing import (
     ELLIPSIS,
     Axis,
     Side,
     Token,
-    near_miss,
+    did_you_mean,
+    error_at,
     parse,
-    pointed,
     refuse_repeats,
     tokens_of,
 )
 from ..regrouping import unchanged
 from ..steps import Regrouping, transposed
-from .program import Contraction, MultiArrayProgram, single_steps
+from .program import Contraction, MultiArrayProgram, as_step_sequences
 
 
 @lru_cache(maxsize=1024)
@@ -34,7 +34,7 @@ def parse_einsum(pattern: str, given: NamedSizes) -> tuple[tuple[Side, ...], Sid
     for token in tokens_of(output):
         if token.key not in known:
             hint = _hint_for_unknown(pattern, token, inputs)
-            raise pointed(pattern, token, f"`{token.text}` is in no operand.{hint}")
+            raise error_at(pattern, token, f"`{token.text}` is in no operand.{hint}")
     return tuple(inputs), output
 
 
@@ -43,15 +43,18 @@ def einsum_program(
 ) -> MultiArrayProgram:
     """Split each operand into its factors, contract those, and merge the result's."""
     inputs, output = parse_einsum(pattern, given)
-    operands = numbered(pattern, inputs, shapes)
+    operands = label_operands(pattern, inputs, shapes)
     ranks = [ellipsis_rank(pattern, side, shape, name) for name, (side, shape) in operands.items()]
     sides = _without_stretched_axes(
-        [expanded(side, rank, max(ranks) - rank) for side, rank in zip(inputs, ranks, strict=True)],
+        [
+            expand_ellipsis(side, rank, max(ranks) - rank)
+            for side, rank in zip(inputs, ranks, strict=True)
+        ],
         shapes,
     )
-    output = expanded(output, max(ranks))
+    output = expand_ellipsis(output, max(ranks))
     as_rank(len(output), "the output's rank")
-    sizes = bind(pattern, numbered(pattern, sides, shapes), given)
+    sizes = bind(pattern, label_operands(pattern, sides, shapes), given)
 
     def split(side: Side) -> Regrouping:
         """A name that is there twice is a diagonal, so each place is a factor of its own."""
@@ -59,14 +62,14 @@ def einsum_program(
         return Regrouping(
             tuple(sizes[token.key] for token in tokens),
             tuple(tuple(next(position) for _ in axis.tokens) for axis in side),
-            apart(range(len(tokens))),
+            one_axis_each(range(len(tokens))),
             tuple(token.name for token in tokens),
         )
 
     *labels, result = (tuple(token.key for token in tokens_of(side)) for side in (*sides, output))
     operation = Contraction(tuple(labels), result, *options)
     return MultiArrayProgram(
-        "einsum", single_steps(list(map(split, sides))), operation, (split(output).inverse(),)
+        "einsum", as_step_sequences(list(map(split, sides))), operation, (split(output).inverse(),)
     )
 
 
@@ -100,7 +103,7 @@ def _hint_for_unknown(pattern: str, token: Token, inputs: list[Side]) -> str:
     if has_one_word_each and set(token.name) <= set(pattern.partition("->")[0]):
         spaced = re.sub(r"(?<=\w)(?=\w)", " ", pattern)
         return f' Names are whole words, with spaces between: "{spaced}".' if token.name else ""
-    return near_miss(token.text, (other.name for side in inputs for other in tokens_of(side)))
+    return did_you_mean(token.text, (other.name for side in inputs for other in tokens_of(side)))
 
 
 def _without_stretched_axes(sides: list[Side], shapes: tuple[Sizes, ...]) -> list[Side]:

@@ -6,12 +6,12 @@ from functools import lru_cache
 from math import prod
 
 from ..arguments import Sizes
-from ..errors import PatternError, explained
+from ..errors import PatternError, error_context
 from ..inference import solve
-from ..parsing import parse, past_end, pointed, refuse_repeats, tokens_of
+from ..parsing import end_span, error_at, parse, refuse_repeats, tokens_of
 from ..regrouping import merging, unchanged
 from ..symbolic import check_surely_at_least, same_count, surely_less
-from .program import Concatenation, MultiArrayProgram, single_steps
+from .program import Concatenation, MultiArrayProgram, as_step_sequences
 
 
 def pack_program(
@@ -42,7 +42,7 @@ def pack_program(
 def unpack_program(pattern: str, shape: Sizes, parts: tuple[Sizes, ...]) -> MultiArrayProgram:
     """`parts` are the axes that `*` stands for in each result. One size in all may be -1."""
     before, after = _named_axes(pattern)
-    with explained(f"cannot unpack {shape} into {list(parts)} with {pattern!r}", PatternError):
+    with error_context(f"cannot unpack {shape} into {list(parts)} with {pattern!r}", PatternError):
         if len(shape) != len(before + after) + 1:
             raise PatternError(f"the pattern has {len(before + after) + 1} axes.")
         length = shape[len(before)]
@@ -78,7 +78,9 @@ def _packing(
         merge = merging(head + part + tail, axis, axis + len(part))
         steps.append(replace(merge, names=(*before, *[""] * len(part), *after)))
     whole = replace(unchanged((*head, sum(lengths), *tail)), names=(*before, "", *after))
-    return MultiArrayProgram("pack", single_steps(steps), Concatenation(axis, lengths), ((whole,),))
+    return MultiArrayProgram(
+        "pack", as_step_sequences(steps), Concatenation(axis, lengths), ((whole,),)
+    )
 
 
 def _named_axes(pattern: str) -> tuple[list[str], list[str]]:
@@ -86,9 +88,9 @@ def _named_axes(pattern: str) -> tuple[list[str], list[str]]:
     (side,) = parse(pattern, extras=("*",))
     for axis in side:
         if not axis.span.name and axis.span.text != "*":
-            raise pointed(pattern, axis.span, "pack and unpack take only axis names and one `*`.")
+            raise error_at(pattern, axis.span, "pack and unpack take only axis names and one `*`.")
     refuse_repeats(pattern, tokens_of(side))
     names = [axis.span.text for axis in side]
     if "*" not in names:
-        raise pointed(pattern, past_end(pattern), "a `*` must mark the packed axis.")
+        raise error_at(pattern, end_span(pattern), "a `*` must mark the packed axis.")
     return names[: names.index("*")], names[names.index("*") + 1 :]

@@ -6,24 +6,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..arguments import Sizes, as_rank
-from ..binding import NamedSizes, bind_operands, check_inputs, expanded, numbered
+from ..binding import NamedSizes, bind_operands, check_inputs, expand_ellipsis, label_operands
 from ..errors import counted
 from ..parsing import (
     ELLIPSIS,
     Axis,
     Side,
     Token,
-    all_of,
-    near_miss,
+    did_you_mean,
+    error_at,
     normalized,
     parse_arrow,
-    pointed,
     refuse_repeats,
     tokens_of,
+    whole_span,
 )
 from ..patterns import regrouping_of
 from ..steps import Regrouping
-from .program import Concatenation, MultiArrayProgram, Split, single_steps
+from .program import Concatenation, MultiArrayProgram, Split, as_step_sequences
 
 
 class _Parts(NamedTuple):
@@ -33,22 +33,24 @@ class _Parts(NamedTuple):
 
 def split_program(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> MultiArrayProgram:
     whole, parts = parse_parts("split", pattern, given)
-    (whole,), rank, sizes = bind_operands(pattern, numbered(pattern, [whole], shapes), given)
-    parts = [expanded(part, rank) for part in parts]
+    (whole,), rank, sizes = bind_operands(pattern, label_operands(pattern, [whole], shapes), given)
+    parts = [expand_ellipsis(part, rank) for part in parts]
     axis, lengths, unchanged, pieces = _pieces(whole, sizes)
     steps = [regrouping_of(piece, part, sizes) for piece, part in zip(pieces, parts, strict=True)]
-    return MultiArrayProgram("split", ((unchanged,),), Split(axis, lengths), single_steps(steps))
+    return MultiArrayProgram(
+        "split", ((unchanged,),), Split(axis, lengths), as_step_sequences(steps)
+    )
 
 
 def concat_program(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> MultiArrayProgram:
     whole, parts = parse_parts("concat", pattern, given)
-    parts, rank, sizes = bind_operands(pattern, numbered(pattern, parts, shapes), given)
-    whole = expanded(whole, rank)
+    parts, rank, sizes = bind_operands(pattern, label_operands(pattern, parts, shapes), given)
+    whole = expand_ellipsis(whole, rank)
     as_rank(len(whole), "the output's rank")
     axis, lengths, unchanged, pieces = _pieces(whole, sizes)
     steps = [regrouping_of(part, piece, sizes) for piece, part in zip(pieces, parts, strict=True)]
     return MultiArrayProgram(
-        "concat", single_steps(steps), Concatenation(axis, lengths), ((unchanged,),)
+        "concat", as_step_sequences(steps), Concatenation(axis, lengths), ((unchanged,),)
     )
 
 
@@ -98,7 +100,7 @@ def parse_parts(verb: str, pattern: str, given: NamedSizes) -> _Parts:
     if parts and len(parts) != len(pieces):
         total = next(axis.span for axis in whole if axis.pluses)
         rule = f"the sum has {counted(len(pieces), 'term')}, and the pattern "
-        raise pointed(pattern, total, f"{rule}{counted(len(parts), 'part')}. Give each term one.")
+        raise error_at(pattern, total, f"{rule}{counted(len(parts), 'part')}. Give each term one.")
     parts = [_numbers_paired(pattern, *pair) for pair in zip(parts or pieces, pieces, strict=True)]
     check_inputs(pattern, parts if verb == "concat" else [whole], [whole, *parts], given)
     inputs = tokens_of(axis for side in (parts if verb == "concat" else [whole]) for axis in side)
@@ -115,16 +117,16 @@ def _the_whole(verb: str, pattern: str, wholes: Sequence[Side], parts: Sequence[
     example = '"b (m + n) -> b m, b n"' if verb == "split" else '"b m, b n -> b (m + n)"'
     for axis in (axis for part in parts for axis in part if axis.pluses):
         rule = f"{verb} has its sum on the {side}, as in {example}."
-        raise pointed(pattern, axis.span, rule)
+        raise error_at(pattern, axis.span, rule)
     sums = [axis for whole in wholes for axis in whole if axis.pluses]
     if len(sums) > 1:
-        raise pointed(pattern, sums[1].span, f"a second sum: call {verb} once for each.")
+        raise error_at(pattern, sums[1].span, f"a second sum: call {verb} once for each.")
     if len(wholes) > 1 or not sums:
         rule = f"{verb} needs one array with a sum on the {side}, as in {example}."
-        raise pointed(pattern, all_of(pattern), rule)
+        raise error_at(pattern, whole_span(pattern), rule)
     for token in sums[0].tokens:
         if token.text == ELLIPSIS:
-            raise pointed(pattern, token, "`...` cannot be a term. jrs.pack flattens any axes.")
+            raise error_at(pattern, token, "`...` cannot be a term. jrs.pack flattens any axes.")
     return wholes[0]
 
 
@@ -136,7 +138,7 @@ def _numbers_paired(pattern: str, part: Side, piece: Side) -> Side:
         if not token.text.isdecimal() or token in twins or not twins:
             return token
         if len(twins) > 1:
-            raise pointed(pattern, token, f"this could be either `{token.text}`. Give them names.")
+            raise error_at(pattern, token, f"this could be either `{token.text}`. Give them names.")
         return twins[0]
 
     return tuple(axis._replace(tokens=tuple(map(paired, axis.tokens))) for axis in part)
@@ -151,7 +153,7 @@ def _check_part(
     lacking = [token for key, token in expected.items() if key not in own]
     extra = [token for key, token in own.items() if key not in expected]
     for token in extra:
-        hint = near_miss(token.text, (other.name for other in lacking))
+        hint = did_you_mean(token.text, (other.name for other in lacking))
         if token.key in in_sum:
             rule = f"`{token.text}` is not in term {number}, and this is part {number}."
         elif verb == "concat" or token.text == ELLIPSIS:
@@ -160,13 +162,15 @@ def _check_part(
             rule = f"the new axis `{token.text}` needs a size: pass {token.text}=....{hint}"
         else:
             continue
-        raise pointed(pattern, token, rule)
+        raise error_at(pattern, token, rule)
     for token in lacking:
         if verb == "split" or token.key in in_sum:
             fix = ", with jrs.repeat if its operand has no such axis" * (verb == "concat")
-            raise pointed(pattern, token, f"part {number} lacks `{token.text}`. Add it there{fix}.")
+            raise error_at(
+                pattern, token, f"part {number} lacks `{token.text}`. Add it there{fix}."
+            )
         if token.key not in sized and not token.text.isdecimal():
             fix = f": pass {token.text}=..." if token.name else ""
-            raise pointed(
+            raise error_at(
                 pattern, token, f"`{token.text}` is in no operand, and needs a size{fix}."
             )

@@ -92,7 +92,7 @@ class MultiArrayProgram:
         return MultiArrayProgram(f"the gradient of {self.verb}", operands, operation, results)
 
 
-def single_steps(steps: Sequence[Regrouping]) -> tuple[Steps, ...]:
+def as_step_sequences(steps: Sequence[Regrouping]) -> tuple[Steps, ...]:
     return tuple((step,) for step in steps)
 
 

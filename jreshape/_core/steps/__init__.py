@@ -5,7 +5,7 @@ from typing import TypeAlias
 from ..operations import Broadcast, Reduce, Reshape, Transpose
 from .base import Axes, Reducing, Resizable, Step, Steps, transposed
 from .padding import Cropping, Padding
-from .placement import Placement, placed
+from .placement import Placement, with_out_sharding
 from .pooling import Pooling
 from .regrouping import Reduction, Regrouping
 from .windows import Overlapping, Window, Windows
@@ -31,6 +31,6 @@ __all__ = [
     "Steps",
     "Window",
     "Windows",
-    "placed",
     "transposed",
+    "with_out_sharding",
 ]

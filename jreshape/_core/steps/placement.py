@@ -40,7 +40,7 @@ class Placement(AxisByAxis):
         return []
 
 
-def placed(steps: Steps, sharding: Hashable) -> Steps:
+def with_out_sharding(steps: Steps, sharding: Hashable) -> Steps:
     """The steps, ending in this sharding and not in an earlier one."""
     if sharding is None:
         return steps

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..arguments import Sizes
 from ..diagram import Stage
-from ..factoring import apart, factors
+from ..factoring import factors, one_axis_each
 from ..operations import AnyOperation, Neutral, RealSpan, Reduce
 from .base import Axes, AxisByAxis, Reducing, Step, Steps, transposed
 from .padding import Padding
@@ -83,7 +83,7 @@ class Pooling(AxisByAxis, Reducing):
     def _reduction(self) -> Regrouping:
         """From the windows to the output."""
         sizes = self.sliding.output_shape
-        axes = apart(range(len(sizes)))
+        axes = one_axis_each(range(len(sizes)))
         return Regrouping(sizes, axes, axes[: len(self.input_shape)], ("",) * len(sizes))
 
 

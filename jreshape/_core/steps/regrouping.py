@@ -9,7 +9,7 @@ from typing import Self
 from ..arguments import Sizes
 from ..diagram import Link, Stage, boxes, parts
 from ..errors import ShapeError
-from ..factoring import Factoring, apart, factors, label
+from ..factoring import Factoring, factors, label, one_axis_each
 from ..operations import (
     AnyOperation,
     Broadcast,
@@ -77,7 +77,7 @@ class Regrouping(Factoring, Resizable):
         return None
 
     def with_axes(self, source: int, target: int, count: int, sizes: Sizes) -> Self:
-        new = apart(range(len(self.sizes), len(self.sizes) + len(sizes)))
+        new = one_axis_each(range(len(self.sizes), len(self.sizes) + len(sizes)))
         return replace(
             self,
             sizes=self.sizes + sizes,
@@ -164,17 +164,17 @@ class Reduction(Reducing):
         """From the padded input to one axis for each factor: the array that is reduced."""
         whole = self.regrouping
         if callable(self.reducer):  # as in einops, it sees every factor, the reduced ones last
-            return replace(whole, target=apart([*factors(whole.target), *whole.reduced]))
+            return replace(whole, target=one_axis_each([*factors(whole.target), *whole.reduced]))
         # Reducing a factor of size 1 still sets the dtype, as in `any` or the mean of integers.
         simple = whole.without_units(keep=whole.reduced).with_neighbours_joined()
-        return replace(simple, target=apart(factors(simple.source)))
+        return replace(simple, target=one_axis_each(factors(simple.source)))
 
     @cached_property
     def merge(self) -> Regrouping:
         """From what is left of the split array to the output."""
         kept = [f for f in factors(self.split.target) if f not in self.regrouping.reduced]
         target = tuple(tuple(f for f in axis if f in kept) for axis in self.regrouping.target)
-        return replace(self.split, source=apart(kept), target=target)
+        return replace(self.split, source=one_axis_each(kept), target=target)
 
     @property
     def gathering(self) -> Steps:
@@ -224,7 +224,7 @@ class Reduction(Reducing):
     def on_mask(self, varying: Axes) -> Steps:
         """Its own padding is left out, and every group has a real element."""
         (regrouping,) = self.regrouping.on_mask(varying)
-        kept = apart(f for f in factors(regrouping.source) if f not in regrouping.reduced)
+        kept = one_axis_each(f for f in factors(regrouping.source) if f not in regrouping.reduced)
         return (
             *(self.padding.on_mask(varying) if self.padding else ()),
             Reduction(replace(regrouping, target=kept), "any"),

@@ -23,7 +23,7 @@ def as_bound(bound: Any) -> OpenBound:
     return tuple(None if given is None else size for given, size in pairs)
 
 
-def closed(bound: OpenBound, sizes: Sequence[int | None]) -> Sizes:
+def resolve_bound(bound: OpenBound, sizes: Sequence[int | None]) -> Sizes:
     """`bound` with each None worked out from `sizes`, in which None is a size that is unknown."""
     if None not in bound:
         return cast(Sizes, bound)

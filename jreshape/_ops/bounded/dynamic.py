@@ -15,7 +15,7 @@ from ..inputs.host_arrays import is_traced, to_host
 from ..inputs.operands import as_array
 from ..inputs.trees import map_arrays
 from ..verbs import reshape
-from .bounds import BoundLike, OpenBound, as_bound, closed, within_limit
+from .bounds import BoundLike, OpenBound, as_bound, resolve_bound, within_limit
 from .container import Bounded, check_dims, well_formed
 from .reshaping import bounded_reshape
 from .shape_tensors import ShapeTensor, as_tensor, known_dims, known_entries, known_sizes
@@ -213,7 +213,7 @@ def _reshape_within(
         sizes: Sequence[int | None] = (0,) * len(open_bound) if dims is None else dims
     else:
         sizes = _stated_sizes(shape if dims is None else dims, len(open_bound))
-    bound = closed(open_bound, sizes)
+    bound = resolve_bound(open_bound, sizes)
     is_on_host = isinstance(source.data, np.ndarray) and not any(map(is_symbolic, bound))
     if is_known and is_on_host and out_sharding is None:
         if dims is None:

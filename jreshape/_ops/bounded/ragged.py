@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from ..._core.arguments import Sizes, as_integer
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._run.arrays import NumPyArray
 from ..inputs.host_arrays import in_one_dtype, is_list_of_numbers, to_host
-from .bounds import as_bound, check_inside, closed
+from .bounds import as_bound, check_inside, resolve_bound
 
 
 def pad_array(array: NumPyArray, bound: Any) -> tuple[NumPyArray, NumPyArray]:
@@ -43,7 +43,7 @@ def pad_examples(
     batches = []
     for index, leaf_bound in enumerate(_bound_of_each_leaf(bound, structure)):
         path = jax.tree_util.keystr(first[index][0])
-        with explained(f"cannot {verb} {f'the leaf {path}' if path else 'the input'}"):
+        with error_context(f"cannot {verb} {f'the leaf {path}' if path else 'the input'}"):
             batches.append(_padded([leaves[index][1] for leaves, _ in flattened], leaf_bound))
     return structure, batches
 
@@ -95,5 +95,5 @@ def _zeros(bound: Any, largest: Sizes, dtype: np.dtype, *batch: int) -> NumPyArr
     """A buffer with room for the `largest` size of each axis."""
     limits = (None,) * len(largest) if bound is None else as_bound(bound)
     check_inside(largest, limits)
-    sizes = [as_integer(limit, "a bound on the host") for limit in closed(limits, largest)]
+    sizes = [as_integer(limit, "a bound on the host") for limit in resolve_bound(limits, largest)]
     return np.zeros((*batch, *sizes), dtype)

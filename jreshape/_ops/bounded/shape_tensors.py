@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..._core.arguments import MAX_RANK, Sizes, as_shape
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._core.inference import check_wildcard, solve
 from ..._core.symbolic import is_symbolic
 from ..._run.arrays import Array
@@ -54,7 +54,7 @@ def known_dims(source: Sizes | None, shape: Any, bound: OpenBound) -> Sizes:
     With no `source`, the count is left unchecked and a -1 stays.
     """
     origin, entries = "" if source is None else f" {source}", tuple(known_entries(shape))
-    with explained(f"cannot reshape{origin} to {entries} in the bound {bound}"):
+    with error_context(f"cannot reshape{origin} to {entries} in the bound {bound}"):
         dims = known_sizes(entries)
         check_wildcard(dims)
         dims = dims if source is None else solve(source, dims, "the input")

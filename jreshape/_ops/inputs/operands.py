@@ -13,7 +13,7 @@ import numpy as np
 from ..._core.errors import ShapeError
 from ..._core.shape import Shape
 from ..._run.arrays import Array, NumPyArray, namespace, to_jax
-from ..._run.multi_array.parts import joiner as joiner
+from ..._run.multi_array.parts import numpy_module_for
 from ..._run.placement import sharded_alike
 from ..bounded.container import Bounded
 from .host_arrays import NUMBERS, is_list_of_numbers, to_host
@@ -128,5 +128,5 @@ def _stack(items: list[Any] | tuple[Any, ...]) -> Array:
                 f"and whose item {position} has shape {array.shape}."
             )
     if namespace(*arrays) is np:
-        return joiner(arrays).stack(arrays)
+        return numpy_module_for(arrays).stack(arrays)
     return jnp.stack(sharded_alike(arrays, "stacking this list", "First reshard its items alike."))

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._core.symbolic import same_shape
 from .operands import as_array, is_leaf, is_tree, stacked_tree
 
@@ -42,7 +42,7 @@ def map_leaves(
         for row in zip(*columns, strict=True):
             results.append(function(*map(convert, row)))
     except ShapeError:  # only now, because spelling out a path costs more than a small reshape
-        with explained(f"cannot apply {what} to {leaf_names(tree)[len(results)]}"):
+        with error_context(f"cannot apply {what} to {leaf_names(tree)[len(results)]}"):
             raise
     return jax.tree.unflatten(structure, results)
 
@@ -54,7 +54,7 @@ def leaf_names(
     return [root + jax.tree_util.keystr(path) for path, _ in paths]
 
 
-class Agreement:
+class SharedSizes:
     """Sizes that all the leaves of a tree must share. It sees the leaves in order."""
 
     def __init__(self, tree: Any, wording: str) -> None:

@@ -18,14 +18,14 @@ from ..._run.plain import is_plain
 
 
 @dataclass(frozen=True)
-class Guess:
+class BatchAxisGuess:
     """A layer's guess at the batch axis. A printed jaxpr shows only the layer's name."""
 
     layer: str
     refusal: str = field(repr=False)
 
 
-def unless_mapped(x: jax.Array, guess: Guess) -> jax.Array:
+def unless_mapped(x: jax.Array, guess: BatchAxisGuess) -> jax.Array:
     """`x` itself. Use the result, or differentiation drops the guard as dead code."""
     if not is_plain():
         guarded: jax.Array = _unmapped_p.bind(x, guess=guess)
@@ -35,7 +35,7 @@ def unless_mapped(x: jax.Array, guess: Guess) -> jax.Array:
     return x
 
 
-def _refuse(*_: object, guess: Guess) -> NoReturn:
+def _refuse(*_: object, guess: BatchAxisGuess) -> NoReturn:
     raise ShapeError(guess.refusal)
 
 

@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 
 from ..._core.binding import NamedSizes, check_shapes, parse_operands
 from ..._core.errors import PatternError
+from ..._core.multi_array.apply import parse_apply
 from ..._core.multi_array.contraction import parse_einsum
-from ..._core.multi_array.mapping import parse_mapping
 from ..._core.parsing import as_pattern
 from ..._run.arrays import Array, NumPyArray
 from ..._run.placement import OutSharding
@@ -57,7 +57,7 @@ class Apply(Layer, Generic[Result]):
 
     def _checked_settings(self) -> dict[str, Any]:
         check_callable(self, self.fn)
-        operands, _ = parse_mapping(as_pattern(self.pattern), self.sizes)
+        operands, _ = parse_apply(as_pattern(self.pattern), self.sizes)
         if len(operands) > 1:
             raise PatternError(
                 f"Apply takes one operand, but {self.pattern!r} has {len(operands)}. "

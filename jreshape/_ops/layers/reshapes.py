@@ -26,7 +26,7 @@ from ..verbs.reshapes import (
     reshape_plan,
 )
 from .base import Layer
-from .guard import Guess, unless_mapped
+from .guard import BatchAxisGuess, unless_mapped
 
 
 @dataclass(eq=False, repr=False)
@@ -83,7 +83,7 @@ class ExampleLayer(Layer):
             return False
         return True
 
-    def _guess(self, shape: Sizes) -> Guess:
+    def _guess(self, shape: Sizes) -> BatchAxisGuess:
         layer = type(self).__name__
         refusal = (
             f"{layer} got shape {shape} under vmap, and cannot tell whether axis 0 is a batch. "
@@ -93,7 +93,7 @@ class ExampleLayer(Layer):
             refusal += (
                 " If it is a whole batch, as for each member of an ensemble, pass batch_dims=1."
             )
-        return Guess(layer, refusal)
+        return BatchAxisGuess(layer, refusal)
 
 
 @dataclass(eq=False, repr=False)

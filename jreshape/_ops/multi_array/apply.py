@@ -6,9 +6,9 @@ from typing import Any, SupportsIndex, TypeVar, overload
 from ..._core.arguments import Sizes
 from ..._core.binding import NamedSizes, as_named_sizes
 from ..._core.errors import ShapeError
-from ..._core.multi_array.mapping import mapping, parse_mapping
+from ..._core.multi_array.apply import bind_apply_pattern, parse_apply
 from ..._run.arrays import Array
-from ..._run.multi_array.mapping import MappingRunner
+from ..._run.multi_array.apply import ApplyRunner
 from ..._run.placement import OutSharding
 from ..inputs.operands import PYTHON_NUMBERS, as_array
 from ..inputs.signatures import Tree
@@ -82,7 +82,7 @@ def apply(
         return _runner(pattern, shapes, given, shardings)(fn, arrays)
 
     def count() -> int:
-        return len(parse_mapping(pattern, given)[1])
+        return len(parse_apply(pattern, given)[1])
 
     results = map_operands("apply", run, operands, _arrays_and_numbers, count)
     return results[0] if len(results) == 1 else tuple(results)
@@ -99,6 +99,6 @@ def _runner(
     shapes: tuple[Sizes, ...],
     given: NamedSizes,
     shardings: OutSharding | tuple[OutSharding, ...],
-) -> MappingRunner:
-    bound = mapping(pattern, shapes, given)
-    return MappingRunner(bound, for_each(shardings, len(bound.results)))
+) -> ApplyRunner:
+    bound = bind_apply_pattern(pattern, shapes, given)
+    return ApplyRunner(bound, for_each(shardings, len(bound.results)))

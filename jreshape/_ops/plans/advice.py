@@ -14,7 +14,7 @@ from ..._run.placement import split_along
 from ..._run.runner import Runner
 
 
-def with_a_free_order(error: ShardingError, steps: Steps, x: Array) -> ShardingError:
+def with_reordering_hint(error: ShardingError, steps: Steps, x: Array) -> ShardingError:
     """The error, with a call that needs no communication ahead of its other fixes, if any does."""
     step, *others = steps
     if others or not isinstance(step, Regrouping) or step.reduced:

@@ -11,7 +11,7 @@ from ..._core.descriptions import opposite_verbs
 from ..._core.errors import ShapeError, ShardingError
 from ..._core.program import lower
 from ..._core.regrouping import stretching, unchanged
-from ..._core.steps import Placement, Reducing, Step, Steps, placed, transposed
+from ..._core.steps import Placement, Reducing, Step, Steps, transposed, with_out_sharding
 from ..._run.arrays import Array, along, is_eager, namespace, refuse_masked, to_jax
 from ..._run.dtypes import accumulator, mean_dtype
 from ..._run.executables import Executable
@@ -61,7 +61,9 @@ class BackwardRule:
     @cached_property
     def _transposed(self) -> Callable[[OutSharding], Runner]:
         verbs, steps = self._verbs, transposed(self._steps)
-        return lru_cache(32)(lambda sharding: Runner(lower(verbs, placed(steps, sharding))))
+        return lru_cache(32)(
+            lambda sharding: Runner(lower(verbs, with_out_sharding(steps, sharding)))
+        )
 
     @cached_property
     def _compiled(self) -> Callable[..., Array]:
@@ -93,7 +95,7 @@ def _gradient(
             g, back = _through_reduction(run, step, g, stage_input)
         else:
             back = transposed(stage) or (unchanged(g.shape),)
-        g = run(placed(back, sharding), g)
+        g = run(with_out_sharding(back, sharding), g)
     return g
 
 
@@ -104,7 +106,7 @@ def _run(verbs: tuple[str, ...], may_move: bool, steps: Steps, x: Array) -> Arra
     except ShardingError:
         if not may_move:
             raise
-        return _runner(verbs, placed(steps, jax.P()))(x)
+        return _runner(verbs, with_out_sharding(steps, jax.P()))(x)
 
 
 @lru_cache(maxsize=256)

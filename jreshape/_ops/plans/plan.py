@@ -12,12 +12,12 @@ from ..._core.arguments import ShapeLike, Sizes, as_shape, as_size, is_several
 from ..._core.composition import compose
 from ..._core.descriptions import opposite_verbs
 from ..._core.diagram import Stage
-from ..._core.errors import ShapeError, ShardingError, explained
+from ..._core.errors import ShapeError, ShardingError, error_context
 from ..._core.parsing import normalized
 from ..._core.program import Program, lower
 from ..._core.provenance import listeners, state_names
 from ..._core.shape import Shape
-from ..._core.steps import Reduction, Regrouping, Steps, placed
+from ..._core.steps import Reduction, Regrouping, Steps, with_out_sharding
 from ..._core.stored import FORMAT, check_format, from_plain, to_plain
 from ..._core.symbolic import same_shape
 from ..._core.undoing import undoing_steps
@@ -29,7 +29,7 @@ from ..._run.placement import OutSharding, as_sharding
 from ..._run.runner import Runner
 from ..inputs.signatures import array_method
 from ..inputs.trees import map_arrays
-from .advice import with_a_free_order
+from .advice import with_reordering_hint
 from .backward import BackwardRule
 from .masks import mask_of
 
@@ -108,7 +108,7 @@ class Plan:
             raise ShapeError(
                 f"then takes a plan of one input, such as layer.plan(shape); got {other!r}."
             )
-        with explained(f"cannot follow {self} with {other}"):
+        with error_context(f"cannot follow {self} with {other}"):
             if not same_shape(self.output_shape, other.input_shape):
                 raise ShapeError(
                     f"the first gives {self.output_shape}, the second takes {other.input_shape}."
@@ -162,7 +162,7 @@ class Plan:
             try:
                 runner = self._undoing(leaf.shape, stated, sharding)
             except ShapeError:
-                with explained(f"cannot undo {self} for the shape {leaf.shape}"):
+                with error_context(f"cannot undo {self} for the shape {leaf.shape}"):
                     raise
             return runner(leaf)
 
@@ -250,7 +250,7 @@ class Plan:
         try:
             y = self._runner(x)
         except ShardingError as error:
-            raise with_a_free_order(error, self._steps, x) from None
+            raise with_reordering_hint(error, self._steps, x) from None
         if listeners and (step := self._named_step):
             state_names([(x, step.input_factors)], [(y, step.output_factors)])
         return y
@@ -279,7 +279,7 @@ class Plan:
 
     @cached_property
     def _placed(self) -> Callable[[OutSharding], "Plan"]:
-        return lru_cache(_MOST_VARIANTS)(partial(planned, self._verbs, self._steps))
+        return lru_cache(_MOST_VARIANTS)(partial(make_plan, self._verbs, self._steps))
 
     @cached_property
     def _undoing(self) -> Callable[[Sizes, _NewSizes, OutSharding], Runner]:
@@ -310,8 +310,10 @@ class Plan:
             raise ShapeError(f"{self} takes {role} of shape {shape}, got {array.shape}.")
 
 
-def planned(verbs: str | tuple[str, ...], steps: Steps, out_sharding: OutSharding) -> Plan:
-    return Plan((verbs,) if isinstance(verbs, str) else verbs, placed(steps, out_sharding))
+def make_plan(verbs: str | tuple[str, ...], steps: Steps, out_sharding: OutSharding) -> Plan:
+    return Plan(
+        (verbs,) if isinstance(verbs, str) else verbs, with_out_sharding(steps, out_sharding)
+    )
 
 
 def _as_new_size(name: str, size: ShapeLike) -> int | Sizes:
@@ -322,4 +324,4 @@ def _undoing(
     verbs: tuple[str, ...], steps: Steps, shape: Sizes, sizes: _NewSizes, sharding: OutSharding
 ) -> Runner:
     backward = undoing_steps(steps, shape, {normalized(name): size for name, size in sizes})
-    return Runner(lower(opposite_verbs(verbs), placed(backward, sharding)))
+    return Runner(lower(opposite_verbs(verbs), with_out_sharding(backward, sharding)))

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._core.steps import Placement
 from ..._run import host
 from ..._run.arrays import Array, NumPyArray, is_eager
 from .plan import Plan
 
 
-def owned(plan: Plan, x: Array) -> Array:
+def run_as_copy(plan: Plan, x: Array) -> Array:
     result = plan._run(x)
     if isinstance(result, np.ndarray):
         return result.copy() if np.may_share_memory(result, x) else result
@@ -22,10 +22,10 @@ def owned(plan: Plan, x: Array) -> Array:
     return result if was_compiled else jnp.copy(result)
 
 
-def view(plan: Plan, x: Array) -> Array:
+def run_as_view(plan: Plan, x: Array) -> Array:
     if x.size == 0:  # there is no memory to share
         return plan._run(x)
-    with explained(f"cannot {plan} with copy=False"):
+    with error_context(f"cannot {plan} with copy=False"):
         if isinstance(plan._steps[-1], Placement):
             raise ShapeError("a view stays where its input is, so it takes no out_sharding.")
         if isinstance(x, np.ndarray):

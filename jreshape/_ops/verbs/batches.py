@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from ..._core.arguments import ShapeLike, Sizes, as_rank, as_shape, as_size
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._core.inference import check_wildcard, solve
 from ..._core.patterns import pattern_steps
 from ..._core.steps import Regrouping
@@ -13,8 +13,8 @@ from ..._core.symbolic import exact_quotient
 from ..._run.arrays import Array
 from ..._run.placement import OutSharding, as_sharding
 from ..inputs.signatures import Tree
-from ..inputs.trees import Agreement, map_leaves
-from ..plans.plan import Plan, planned
+from ..inputs.trees import SharedSizes, map_leaves
+from ..plans.plan import Plan, make_plan
 from .definition import cached_plans
 
 
@@ -59,7 +59,7 @@ def split_batch(tree: Tree, sizes: ShapeLike, *, out_sharding: OutSharding = Non
     axes = _names(len(parts))
 
     def sizes_for(length: int) -> Sizes:
-        with explained(f"cannot split the first axis, of size {length}, into {parts}"):
+        with error_context(f"cannot split the first axis, of size {length}, into {parts}"):
             check_wildcard(parts)
             return solve((length,), parts, "the axis")
 
@@ -113,12 +113,14 @@ def _by_pattern(
     sharding: OutSharding,
 ) -> Any:
     """One pattern on every leaf. `sizes_for` gives its names' sizes from a leaf's first axis."""
-    agreement = Agreement(tree, "its leading axes are {found}, but those of {path} are {first}.")
+    shared_sizes = SharedSizes(
+        tree, "its leading axes are {found}, but those of {path} are {first}."
+    )
 
     def on_leaf(x: Array) -> Array:
         if x.ndim < rank:
             raise ShapeError(f"its shape {x.shape} has fewer than {rank} axes.")
-        agreement.check({"batch": x.shape[:rank]})
+        shared_sizes.check({"batch": x.shape[:rank]})
         return _plan(verb, pattern, x.shape, sizes_for(x.shape[0]) if rank else (), sharding)._run(
             x
         )
@@ -131,4 +133,4 @@ def _plan(verb: str, pattern: str, shape: Sizes, sizes: Sizes, sharding: OutShar
     given = tuple(zip(_names(len(sizes)).split(), sizes, strict=True))
     (step,) = pattern_steps("rearrange", pattern, shape, given)
     assert isinstance(step, Regrouping)
-    return planned(verb, (replace(step, names=("",) * len(step.names)),), sharding)
+    return make_plan(verb, (replace(step, names=("",) * len(step.names)),), sharding)

@@ -13,13 +13,13 @@ from ..._core.arguments import (
     as_shape,
     is_several,
 )
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._core.operations import PadMode, ReductionName
 from ..._core.patterns import block_steps
-from ..._core.remainders import Pad, Remainder, Setting, advising_on_remainders, as_setting
+from ..._core.remainders import Pad, Remainder, Setting, as_setting, with_remainder_hint
 from ..._core.windows import WindowOptions, as_window_options, window_steps
 from ..._run.placement import OutSharding, as_sharding
-from ..plans.plan import Plan, planned
+from ..plans.plan import Plan, make_plan
 from .definition import cached_plans, verb
 
 Mode: TypeAlias = Literal["DCR", "CRD"]
@@ -175,14 +175,14 @@ def _blocks(
     out_sharding: OutSharding,
 ) -> Plan:
     build = partial(block_steps, name, source, *options)
-    steps = build(setting) if name == "depth_to_space" else advising_on_remainders(build, setting)
-    return planned(name, steps, out_sharding)
+    steps = build(setting) if name == "depth_to_space" else with_remainder_hint(build, setting)
+    return make_plan(name, steps, out_sharding)
 
 
 @cached_plans
 def _windows(
     source: Sizes, options: WindowOptions, setting: Setting, out_sharding: OutSharding
 ) -> Plan:
-    with explained(f"cannot take windows of {source}"):
-        steps = advising_on_remainders(partial(window_steps, source, options), setting)
-    return planned("windows", steps, out_sharding)
+    with error_context(f"cannot take windows of {source}"):
+        steps = with_remainder_hint(partial(window_steps, source, options), setting)
+    return make_plan("windows", steps, out_sharding)

@@ -18,7 +18,7 @@ from ..._core.remainders import Pad
 from ..._run.arrays import Array
 from ..inputs.operands import as_array, is_tree, stacked_tree
 from ..inputs.signatures import ArrayFunction, Options
-from ..inputs.trees import Agreement, map_leaves
+from ..inputs.trees import SharedSizes, map_leaves
 from ..plans.plan import Plan
 
 # Each function under this takes arguments that are already checked.
@@ -37,11 +37,11 @@ class Verb(ArrayFunction[Options], Protocol[Options]):
 def verb(planner: Callable[Concatenate[ShapeLike, Options], Plan]) -> Verb[Options]:
     name, signature = planner.__name__, inspect.signature(planner)
     takes_pattern = "pattern" in signature.parameters
-    make_plan: Callable[..., Plan] = planner
-    remembered_plan = remembering(planner)
+    untyped_planner: Callable[..., Plan] = planner
+    cached_plan = with_argument_cache(planner)
 
     def plan(*args: Any, **options: Any) -> Plan:
-        return make_plan(*args, **_escaped(options, len(args) - 1))
+        return untyped_planner(*args, **_escaped(options, len(args) - 1))
 
     def run(x: Any = _MISSING, /, *args: Any, **options: Any) -> Any:
         if x is _MISSING:
@@ -49,9 +49,9 @@ def verb(planner: Callable[Concatenate[ShapeLike, Options], Plan]) -> Verb[Optio
         if takes_pattern and ("pattern" in options or "reduction" in options):
             options = _escaped(options, len(args))
         if type(x) is np.ndarray or isinstance(x, jax.Array):
-            return remembered_plan(x.shape, args, options)._run(x)
+            return cached_plan(x.shape, args, options)._run(x)
         return run_planned(
-            name, lambda leaf: make_plan(leaf.shape, *args, **options), x, takes_pattern
+            name, lambda leaf: untyped_planner(leaf.shape, *args, **options), x, takes_pattern
         )
 
     first, *others = signature.parameters.values()
@@ -78,12 +78,12 @@ def run_planned(
         array = as_array(x)
         return run(plan_for(array), array)
     tree = stacked_tree(x) if isinstance(x, list) else x
-    agreement = Agreement(tree, "`{key}` is {found} here, but {first} in {path}.")
+    shared_sizes = SharedSizes(tree, "`{key}` is {found} here, but {first} in {path}.")
 
     def on_leaf(leaf: Array) -> Array:
         plan = plan_for(leaf)
         if names_agree:
-            agreement.check(_named_sizes(plan))
+            shared_sizes.check(_named_sizes(plan))
         return run(plan, leaf)
 
     return map_leaves(name, on_leaf, tree)
@@ -102,13 +102,15 @@ def unescaped(sizes: dict[str, Any]) -> dict[str, Any]:
     return {_ESCAPED.get(name, name): sizes[name] for name in sizes}
 
 
-def remembering(planner: Callable[..., Plan]) -> Callable[[Sizes, Any, dict[str, Any]], Plan]:
+def with_argument_cache(
+    planner: Callable[..., Plan],
+) -> Callable[[Sizes, Any, dict[str, Any]], Plan]:
     """The planner behind a cache of its arguments as they were given, which skips their checks."""
-    remembered = lru_cache(maxsize=1024)(planner)
+    cached = lru_cache(maxsize=1024)(planner)
 
     def plan(shape: Sizes, args: tuple[Any, ...], options: dict[str, Any]) -> Plan:
         if _are_exact_keys(args) and (not options or _are_exact_keys(options.values())):
-            return remembered(shape, *args, **options)
+            return cached(shape, *args, **options)
         return planner(shape, *args, **options)
 
     return plan

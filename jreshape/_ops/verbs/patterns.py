@@ -13,13 +13,13 @@ from ..._core.remainders import (
     NamedSettings,
     RemainderByName,
     Setting,
-    advising_on_remainders,
     as_pattern_settings,
+    with_remainder_hint,
 )
 from ..._core.steps import Reduction
 from ..._core.symbolic import is_symbolic
 from ..._run.placement import OutSharding, as_sharding
-from ..plans.plan import Plan, planned
+from ..plans.plan import Plan, make_plan
 from .definition import cached_plans, unescaped, verb
 
 
@@ -178,5 +178,5 @@ def _pattern_plan(
 ) -> Plan:
     name = verb_of(operation)
     build = partial(pattern_steps, operation, pattern, source, given)
-    steps = build(remainder) if name == "repeat" else advising_on_remainders(build, remainder)
-    return planned(name, steps, out_sharding)
+    steps = build(remainder) if name == "repeat" else with_remainder_hint(build, remainder)
+    return make_plan(name, steps, out_sharding)

@@ -17,7 +17,7 @@ from ..._core.arguments import (
     as_shape,
 )
 from ..._core.broadcasting import check_broadcast
-from ..._core.errors import ShapeError, explained
+from ..._core.errors import ShapeError, error_context
 from ..._core.inference import (
     ZERO_MEANINGS,
     Zero,
@@ -30,17 +30,17 @@ from ..._core.regrouping import merging, reshaping, stretching
 from ..._core.remainders import (
     Remainder,
     Setting,
-    advising_on_remainders,
     as_setting,
     fit_factors,
     fitting_steps,
+    with_remainder_hint,
 )
 from ..._core.steps import Regrouping, Steps
 from ..._run.placement import OutSharding, as_sharding
 from ..inputs.signatures import array_function
-from ..plans.plan import Plan, planned
-from ..plans.views import owned, view
-from .definition import cached_plans, remembering, run_planned, verb
+from ..plans.plan import Plan, make_plan
+from ..plans.views import run_as_copy, run_as_view
+from .definition import cached_plans, run_planned, verb, with_argument_cache
 
 Order: TypeAlias = Literal["C", "F"]
 
@@ -82,11 +82,11 @@ def reshape(
     # Unlike the other verbs it has an option that is about the array, and its plan has `names`.
     arguments = shape, batch_dims, order, zero, out_sharding
     if copy is None and (type(x) is np.ndarray or isinstance(x, jax.Array)):
-        return _remembered_reshape(x.shape, arguments, {})._run(x)
+        return _cached_reshape(x.shape, arguments, {})._run(x)
     options = _reshape_options(*arguments)
     if not isinstance(copy, bool | np.bool_ | None):
         raise ShapeError(f"copy must be None, True or False; got {copy!r}.")
-    run = Plan._run if copy is None else owned if copy else view
+    run = Plan._run if copy is None else run_as_copy if copy else run_as_view
     return run_planned("reshape", lambda leaf: reshape_plan(leaf.shape, (), options), x, run=run)
 
 
@@ -254,8 +254,8 @@ def _reshape_options(
     )
 
 
-@remembering
-def _remembered_reshape(source: Sizes, *arguments: Any) -> Plan:
+@with_argument_cache
+def _cached_reshape(source: Sizes, *arguments: Any) -> Plan:
     return reshape_plan(source, (), _reshape_options(*arguments))
 
 
@@ -263,7 +263,7 @@ def _remembered_reshape(source: Sizes, *arguments: Any) -> Plan:
 def reshape_plan(source: Sizes, names: tuple[str, ...], options: _ReshapeOptions) -> Plan:
     target, batch_dims, order, zero, out_sharding = options
     target = tuple(output_shape(source, target, batch_dims, zero, names))
-    return planned("reshape", reshaping(source, target, batch_dims, order, names), out_sharding)
+    return make_plan("reshape", reshaping(source, target, batch_dims, order, names), out_sharding)
 
 
 @cached_plans
@@ -272,16 +272,16 @@ def flatten_plan(source: Sizes, start: int, end: int, out_sharding: OutSharding)
     first, last = as_axis(start, axes, "start"), as_axis(end, axes, "end")
     if first > last:
         raise ShapeError(f"cannot flatten {source}: start={start} comes after end={end}.")
-    return planned("flatten", (merging(source, first, min(last + 1, len(source))),), out_sharding)
+    return make_plan("flatten", (merging(source, first, min(last + 1, len(source))),), out_sharding)
 
 
 @cached_plans
 def _unflatten(
     source: Sizes, axis: int, sizes: Sizes, setting: Setting, out_sharding: OutSharding
 ) -> Plan:
-    with explained(f"cannot unflatten axis {axis} of {source} into {sizes}"):
-        steps = advising_on_remainders(partial(_splitting_steps, source, axis, sizes), setting)
-    return planned("unflatten", steps, out_sharding)
+    with error_context(f"cannot unflatten axis {axis} of {source} into {sizes}"):
+        steps = with_remainder_hint(partial(_splitting_steps, source, axis, sizes), setting)
+    return make_plan("unflatten", steps, out_sharding)
 
 
 def _splitting_steps(source: Sizes, axis: int, sizes: Sizes, setting: Setting) -> Steps:
@@ -297,12 +297,12 @@ def _splitting_steps(source: Sizes, axis: int, sizes: Sizes, setting: Setting) -
 def broadcast_to_plan(
     source: Sizes, target: Sizes, batch_dims: int, out_sharding: OutSharding
 ) -> Plan:
-    return planned("broadcast_to", (_stretching(source, target, batch_dims),), out_sharding)
+    return make_plan("broadcast_to", (_stretching(source, target, batch_dims),), out_sharding)
 
 
 @cached_plans
 def _unbroadcast(source: Sizes, target: Sizes, out_sharding: OutSharding) -> Plan:
-    return planned("unbroadcast", _stretching(target, source, 0).transposed(), out_sharding)
+    return make_plan("unbroadcast", _stretching(target, source, 0).transposed(), out_sharding)
 
 
 def _stretching(source: Sizes, target: Sizes, batch_dims: int) -> Regrouping:

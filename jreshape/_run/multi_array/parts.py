@@ -29,7 +29,7 @@ from .steps import StepsRunner
 _NumPyOperation = Callable[[list[Any]], list[Any]]
 
 
-def joiner(arrays: Sequence[Any]) -> Any:
+def numpy_module_for(arrays: Sequence[Any]) -> Any:
     """The module whose `stack` and `concatenate` lose nothing of these NumPy arrays."""
     for x in arrays:
         if type(x) is not np.ndarray and is_masked(x):
@@ -38,7 +38,7 @@ def joiner(arrays: Sequence[Any]) -> Any:
 
 
 def numpy_concatenation(operation: Concatenation) -> _NumPyOperation:
-    return lambda pieces: [joiner(pieces).concatenate(pieces, operation.axis)]
+    return lambda pieces: [numpy_module_for(pieces).concatenate(pieces, operation.axis)]
 
 
 def numpy_split(operation: Split) -> _NumPyOperation:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._core.program import lower
 from ..._core.provenance import Factor, FactoredShape, state_names
-from ..._core.steps import Steps, placed
+from ..._core.steps import Steps, with_out_sharding
 from ..arrays import Array, is_eager
 from ..on_jax import run_jax
 from ..placement import OutSharding
@@ -26,7 +26,7 @@ class StepsRunner:
 
     def __call__(self, x: Array, sharding: OutSharding = None) -> Array:
         if sharding is not None:
-            return StepsRunner(self.verb, placed(self.steps, sharding))(x)
+            return StepsRunner(self.verb, with_out_sharding(self.steps, sharding))(x)
         if self._does_nothing:
             return x
         if type(x) is np.ndarray and self._numpy_shape:

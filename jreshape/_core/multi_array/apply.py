@@ -7,25 +7,25 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ..arguments import Sizes, as_rank
-from ..binding import NamedSizes, bind, bind_operands, check_inputs, expanded, numbered
+from ..binding import NamedSizes, bind, bind_operands, check_inputs, expand_ellipsis, label_operands
 from ..errors import PatternError
 from ..parsing import (
     ELLIPSIS,
     Axis,
     Side,
     Token,
-    all_of,
-    near_miss,
+    did_you_mean,
+    error_at,
     parse_arrow,
-    pointed,
     refuse_repeats,
     tokens_of,
+    whole_span,
 )
 from ..patterns import regrouping_of
 from ..steps import Regrouping
 
 
-class Level(NamedTuple):
+class VmapAxes(NamedTuple):
     """One mapped axis: where it is in each operand, if anywhere, and where in each result."""
 
     in_axes: tuple[int | None, ...]
@@ -33,7 +33,7 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Mapping:
+class ApplyPattern:
     """A pattern bound to its operands' shapes. Its sides have their ellipsis written out.
 
     The function is given operands laid out as `inner_operands`, and must return `inner_results`.
@@ -41,7 +41,7 @@ class Mapping:
     mapped factor, and the function sees only the other axes.
     """
 
-    pattern: str
+    text: str
     operands: list[Side]
     results: list[Side]
     sizes: dict[str, int]
@@ -73,7 +73,7 @@ class Mapping:
         return [regrouping_of(inner, side, sizes) for inner, side in pairs]
 
     @cached_property
-    def levels(self) -> list[Level]:
+    def levels(self) -> list[VmapAxes]:
         """The outermost first. Each counts positions without the axes that those before it took."""
         operands, results = (
             list(map(labels, x)) for x in (self.inner_operands, self.inner_results)
@@ -81,7 +81,7 @@ class Mapping:
         levels = []
         for key in labels(_mapped(self.inner_results[0])) if self.has_brackets else ():
             in_axes = tuple(keys.index(key) if key in keys else None for keys in operands)
-            levels.append(Level(in_axes, tuple(keys.index(key) for keys in results)))
+            levels.append(VmapAxes(in_axes, tuple(keys.index(key) for keys in results)))
             operands, results = (
                 [tuple(other for other in keys if other != key) for keys in side]
                 for side in (operands, results)
@@ -109,7 +109,7 @@ class Mapping:
             seen = tuple(filter(_is_seen, side)) if self.has_brackets else side
             try:
                 if len(seen) == len(shape):
-                    sizes = bind(self.pattern, {"": (seen, shape)}, tuple(sizes.items()))
+                    sizes = bind(self.text, {"": (seen, shape)}, tuple(sizes.items()))
                     continue
             except PatternError:
                 pass
@@ -132,12 +132,12 @@ class Mapping:
             else "Without brackets it must be elementwise: put the axes that it works along in []."
         )
         side = self.results[position]
-        span = all_of(self.pattern)
+        span = whole_span(self.text)
         if side:
             start, end = side[0].span, side[-1].span
             span = Token("", start.start - start.in_brackets, end.end + end.in_brackets)
         rule = f"the function returned shape {shape}{which}, but the pattern gives {wanted}. {fix}"
-        return pointed(self.pattern, span, rule)
+        return error_at(self.text, span, rule)
 
     def _apart(self, side: Side) -> Side:
         """One axis for each factor. A group that is wholly in brackets stays one axis."""
@@ -173,12 +173,12 @@ class Mapping:
         return tuple(Axis((tokens[key],), tokens[key]) for key in best)
 
 
-def mapping(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> Mapping:
-    operands, results = parse_mapping(pattern, given)
-    operands, rank, sizes = bind_operands(pattern, numbered(pattern, operands, shapes), given)
-    results = [expanded(side, rank) for side in results]
+def bind_apply_pattern(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> ApplyPattern:
+    operands, results = parse_apply(pattern, given)
+    operands, rank, sizes = bind_operands(pattern, label_operands(pattern, operands, shapes), given)
+    results = [expand_ellipsis(side, rank) for side in results]
     as_rank(max(map(len, results)), "the output's rank")
-    return Mapping(pattern, operands, results, sizes, has_brackets="[" in pattern)
+    return ApplyPattern(pattern, operands, results, sizes, has_brackets="[" in pattern)
 
 
 def labels(side: Side) -> tuple[str, ...]:
@@ -187,7 +187,7 @@ def labels(side: Side) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1024)
-def parse_mapping(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]:
+def parse_apply(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]:
     """The operands' sides and the results', after every check that needs no shape."""
     operands, results = parse_arrow(pattern, ("[",))
     has_arrow, results = bool(results), results or operands[:1]
@@ -201,19 +201,19 @@ def parse_mapping(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Sid
                 rule = (
                     f"`{token.text}` is in brackets in one place only. Put it in both, or neither."
                 )
-                raise pointed(pattern, token, rule)
+                raise error_at(pattern, token, rule)
     known = {token.key: token for side in operands for token in tokens_of(side)}
     for side in results:
         own = {token.key: token for token in tokens_of(side)}
         lost = [token for key, token in known.items() if key not in own and not token.in_brackets]
         for key, token in own.items():
             if key not in known and (not token.in_brackets or key == ELLIPSIS):
-                fix = near_miss(token.text, (other.name for other in lost)) or (
+                fix = did_you_mean(token.text, (other.name for other in lost)) or (
                     f" If the function makes it, write [{token.text}]." * (key != ELLIPSIS)
                 )
-                raise pointed(pattern, token, f"`{token.text}` is in no operand.{fix}")
+                raise error_at(pattern, token, f"`{token.text}` is in no operand.{fix}")
         for token in lost:
-            raise pointed(pattern, token, _vanishes(pattern, token, has_arrow, operands))
+            raise error_at(pattern, token, _vanishes(pattern, token, has_arrow, operands))
     return operands, results
 
 

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding
 
 from ..._core.arguments import Sizes
 from ..._core.errors import ShapeError, ShardingError, counted
-from ..._core.multi_array.mapping import Level, Mapping, labels
-from ..._core.parsing import all_of, pointed
+from ..._core.multi_array.apply import ApplyPattern, VmapAxes, labels
+from ..._core.parsing import error_at, whole_span
 from ..._core.provenance import listeners
 from ..._internals.sharding import is_sharding_type_error
 from ..arrays import is_eager, namespace, to_jax
@@ -33,33 +33,33 @@ from .steps import StepsRunner, state_names_of
 _Function = Callable[..., Any]
 
 _SCALARS = (bool, int, float, complex)
-# For these, `axis=` is the same as mapping over the other axes, and is quicker to trace and to run.
+# For these, `axis=` is the same as pattern over the other axes, and is quicker to trace and to run.
 _TAKING_AXIS = {
     jnp: "sum mean prod max min std var any all argmax argmin sort argsort cumsum cumprod flip",
     jax.nn: "softmax log_softmax logsumexp standardize",
 }
 
 
-class MappingRunner:
-    """It takes a function, and arrays or Python numbers of the mapping's shapes."""
+class ApplyRunner:
+    """It takes a function, and arrays or Python numbers of the pattern's shapes."""
 
-    def __init__(self, mapping: Mapping, shardings: Sequence[OutSharding]) -> None:
-        self.mapping, self._shardings = mapping, shardings or [None] * len(mapping.results)
+    def __init__(self, pattern: ApplyPattern, shardings: Sequence[OutSharding]) -> None:
+        self.pattern, self._shardings = pattern, shardings or [None] * len(pattern.results)
         self._sharding = next((x for x in shardings if x is not None), None)
-        self._before = [StepsRunner("apply", (step,)) for step in mapping.before]
-        self._after = lru_cache(8)(partial(_result_runners, mapping))
+        self._before = [StepsRunner("apply", (step,)) for step in pattern.before]
+        self._after = lru_cache(8)(partial(_result_runners, pattern))
         self._compiled: dict[int, _Function] = {}
 
     def __call__(self, fn: _Function, operands: Sequence[Any]) -> list[Any]:
         given = operands
-        if self.mapping.has_brackets or self._sharding is not None or namespace(*operands) is jnp:
+        if self.pattern.has_brackets or self._sharding is not None or namespace(*operands) is jnp:
             operands = [_in_jax(x, self._sharding) for x in operands]
         if id(fn) in _jax_functions() and is_eager() and _can_be_traced(operands):
             if id(fn) not in self._compiled:
                 self._compiled[id(fn)] = Executable(lambda arrays: self._run(fn, arrays)[0])
             with suppress(TypeError, ValueError):  # It may need the values, as `jnp.repeat` does.
                 return self._compiled[id(fn)](operands)
-        if len(self.mapping.levels) > 1 and is_eager() and all(map(_is_on_no_mesh, operands)):
+        if len(self.pattern.levels) > 1 and is_eager() and all(map(_is_on_no_mesh, operands)):
             return self._merged._run(fn, operands)[0]
         with self._mesh_context(operands):
             results, after = self._run(fn, operands)
@@ -75,9 +75,9 @@ class MappingRunner:
         return jax.set_mesh(mesh) if (mesh := next(meshes, None)) else nullcontext()
 
     @cached_property
-    def _merged(self) -> "MappingRunner":
+    def _merged(self) -> "ApplyRunner":
         """Outside `jit`, each level of `vmap` slows every operation, and a reshape costs less."""
-        return MappingRunner(replace(self.mapping, merges=True), self._shardings)
+        return ApplyRunner(replace(self.pattern, merges=True), self._shardings)
 
     def _run(self, fn: _Function, operands: Sequence[Any]) -> tuple[list[Any], list[StepsRunner]]:
         try:
@@ -113,27 +113,27 @@ class MappingRunner:
     def _with_shardings(
         self, fn: _Function, operands: Sequence[Any], shardings: Sequence[OutSharding]
     ) -> tuple[list[Any], list[StepsRunner]]:
-        mapping = self.mapping
+        pattern = self.pattern
         arrays: list[Any] = [
             runner(x) if side else x
-            for runner, x, side in zip(self._before, operands, mapping.operands, strict=True)
+            for runner, x, side in zip(self._before, operands, pattern.operands, strict=True)
         ]
         if any(map(explicit_sharding, arrays)):
             arrays = self._aligned(arrays)
         after: list[StepsRunner] = []
 
         def call(fn: _Function, *arguments: Any) -> tuple[Any, ...]:
-            results = _results_of(fn, arguments, mapping)
+            results = _results_of(fn, arguments, pattern)
             after[:] = self._after(tuple([y.shape for y in results]))
             return results
 
         takes_axis = id(fn) in _axis_functions() if len(arrays) == 1 else fn is jnp.take
-        if mapping.has_brackets and takes_axis and (axis := mapping.along_axis) is not None:
-            results: tuple[Any, ...] = (_called(partial(fn, axis=axis), arrays, mapping),)
+        if pattern.has_brackets and takes_axis and (axis := pattern.along_axis) is not None:
+            results: tuple[Any, ...] = (_called(partial(fn, axis=axis), arrays, pattern),)
             is_kept = len(arrays) == 1 and results[0].ndim == arrays[0].ndim
             after[:] = self._after((results[0].shape[axis : axis + is_kept],))
         else:
-            for level in reversed(mapping.levels):
+            for level in reversed(pattern.levels):
                 call = _mapped(call, fn, level)
             results = call(fn, *arrays)
         if self._sharding is not None:
@@ -142,41 +142,41 @@ class MappingRunner:
 
     def _aligned(self, arrays: list[Any]) -> list[Any]:
         """An axis must be split alike in all operands, as far as it is not the function's own."""
-        sides = self.mapping.inner_operands
+        sides = self.pattern.inner_operands
         own = [
             [label if axis.tokens else None for label, axis in zip(labels(side), side, strict=True)]
             for side in sides
         ]
         fix = "Pass out_sharding to ask for it."
-        return sharded_alike(arrays, f"apply with {self.mapping.pattern!r}", fix, own)
+        return sharded_alike(arrays, f"apply with {self.pattern.text!r}", fix, own)
 
 
-def _result_runners(mapping: Mapping, shapes: tuple[Sizes, ...]) -> list[StepsRunner]:
-    return [StepsRunner("apply", (step,)) for step in mapping.after(mapping.sizes_with(shapes))]
+def _result_runners(pattern: ApplyPattern, shapes: tuple[Sizes, ...]) -> list[StepsRunner]:
+    return [StepsRunner("apply", (step,)) for step in pattern.after(pattern.sizes_with(shapes))]
 
 
-def _called(fn: _Function, arguments: Sequence[Any], mapping: Mapping) -> Any:
+def _called(fn: _Function, arguments: Sequence[Any], pattern: ApplyPattern) -> Any:
     try:
         return fn(*arguments)
     except Exception as error:
         shapes = ", ".join(str(np.shape(x)) for x in arguments)
-        error.add_note(f"jrs.apply with {mapping.pattern!r} gave the function the shapes {shapes}.")
-        if isinstance(error, jax.errors.TracerArrayConversionError) and mapping.has_brackets:
+        error.add_note(f"jrs.apply with {pattern.text!r} gave the function the shapes {shapes}.")
+        if isinstance(error, jax.errors.TracerArrayConversionError) and pattern.has_brackets:
             error.add_note("With brackets it is mapped by jax.vmap, so write it with jax.numpy.")
         elif type(error) is TypeError and "missing" in str(error):
             error.add_note("Keywords are the sizes of axes. Bind the function's own with partial.")
         raise
 
 
-def _results_of(fn: _Function, arguments: Sequence[Any], mapping: Mapping) -> tuple[Any, ...]:
-    returned = _called(fn, arguments, mapping)
+def _results_of(fn: _Function, arguments: Sequence[Any], pattern: ApplyPattern) -> tuple[Any, ...]:
+    returned = _called(fn, arguments, pattern)
     results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
-    if len(results) != len(mapping.results):
+    if len(results) != len(pattern.results):
         rule = (
             f"the function returned {counted(len(results), 'array')}, but the pattern has "
-            f"{counted(len(mapping.results), 'result')}. Write each one after the arrow."
+            f"{counted(len(pattern.results), 'result')}. Write each one after the arrow."
         )
-        raise pointed(mapping.pattern, all_of(mapping.pattern), rule)
+        raise error_at(pattern.text, whole_span(pattern.text), rule)
     return tuple([_as_result(y) for y in results])
 
 
@@ -188,7 +188,7 @@ def _as_result(y: Any) -> Any:
     raise ShapeError(f"the function of apply must return arrays, got a {type(y).__name__}.")
 
 
-def _mapped(call: _Function, fn: _Function, level: Level) -> _Function:
+def _mapped(call: _Function, fn: _Function, level: VmapAxes) -> _Function:
     """`call(fn, *arrays)`, mapped over one more axis of the arrays."""
     linen = sys.modules.get("flax.linen")  # nothing can be a module before Flax is imported
     if linen and isinstance(fn, linen.Module) and fn.scope:
