@@ -1,20 +1,27 @@
-"""`audit`: trace a function or a model, and report on its shapes."""
+"""The audit's driver: trace a function or a model, run the passes in order, and report."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from .._internals.jaxprs import collector_paused
-from .checker.recording import cache_key, recording
-from .lints import findings_in
+from .._ops.multi_array.apply import apply
+from .axes.inference import infer
+from .checker.names import name_mismatches
+from .checker.recording import Recording, cache_key, recording
+from .findings import Finding
+from .lints import LINTS
+from .lints.facts import Facts
+from .problems import Problem
 from .proof.mixing import nodes_that_mix
-from .reading.graph import Graph
+from .reading.dataflow import original
+from .reading.graph import Graph, Node
+from .reading.sources import caller
 from .reading.tracing import trace
 from .reporting.collectives import collectives_of
-from .reporting.misspellings import unknown_rules
 from .reporting.report import Program, Report
-from .reporting.sources import caller
 from .reporting.steps import dependencies, opaque_in, places_of, steps_in
+from .rules import NAME_MISMATCH, unknown_rules
 
 
 def audit(
@@ -61,3 +68,42 @@ def audit(
         ),
         opaque=opaque_in(graph),
     )
+
+
+def findings_in(graph: Graph | None, recorded: Recording | None = None) -> list[Finding]:
+    """Check the names, and then run the lints. Errors come first, then the program's order."""
+    problems = [(NAME_MISMATCH, problem) for problem in name_mismatches(graph, recorded)]
+    if graph is not None:
+        facts = Facts(graph, infer(graph), recorded.statements() if recorded else ())
+        problems += [
+            (rule, problem)
+            for rule, check in LINTS.items()
+            for problem in check(facts)
+            if not _is_stated_by_apply(problem)
+        ]
+    problems = _without_repeats(problems)
+    problems.sort(key=lambda pair: (pair[1].severity != "error", getattr(pair[1].at, "index", 0)))
+    return [problem.finding(rule) for rule, problem in problems if not problem.is_silenced(rule)]
+
+
+def _without_repeats(problems: list[tuple[str, Problem]]) -> list[tuple[str, Problem]]:
+    """A rule reports a line once, and not at all if a more specific rule has explained it."""
+    rules_by_line: dict[tuple[str, int], list[str]] = {}
+    distinct = []
+    for rule, problem in sorted(problems, key=lambda pair: pair[1].severity != "error"):
+        earlier = rules_by_line.setdefault((problem.at.site.file, problem.at.site.line), [])
+        is_explained = NAME_MISMATCH in earlier or (earlier and rule == "axis-collision")
+        if rule not in earlier and not is_explained:
+            earlier.append(rule)
+            distinct.append((rule, problem))
+    return distinct
+
+
+def _is_stated_by_apply(problem: Problem) -> bool:
+    """Whether it is about how the operands of `jrs.apply` line up, which its pattern states."""
+
+    def is_inside(node: Node | None) -> bool:
+        return node is not None and any(code is apply.__code__ for code, _ in node.site.stack)
+
+    nodes = (x for x in (problem.at, problem.other) if isinstance(x, Node) and is_inside(x))
+    return any(not is_inside(original(x).maker) for node in nodes for x in node.inputs if x.shape)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from .findings import Finding, Place
 from .reporting import report
-from .reporting.report import Collective, Finding, Place, Program, ShapeStep, _refuse_mixing
+from .reporting.report import Collective, Program, ShapeStep, _refuse_mixing
 
 __all__ = ["Collective", "Finding", "Place", "Program", "Report", "ShapeStep", "_refuse_mixing"]
 

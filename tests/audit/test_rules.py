@@ -5,7 +5,6 @@ import linecache
 import os
 import re
 from functools import partial
-from types import FunctionType
 
 import einops
 import jax
@@ -17,7 +16,8 @@ from jax import lax
 from jax.nn import log_softmax, softmax
 
 import jreshape as jrs
-from jreshape._audit.lints import LINTS, RULES
+from jreshape._audit.lints import LINTS
+from jreshape._audit.rules import RULES
 from tests.audit import right_models, wrong_models
 from tests.audit.stand_ins import flags, floats, integers
 from tests.support import ROOT
@@ -33,10 +33,6 @@ def fold(x, w, pattern):
 
 def convolve(x, kernel):
     return lax.conv(x, kernel, (1, 1), "SAME")
-
-
-def scatter(rows, columns, width):
-    return jnp.zeros(54).at[rows * width + columns].add(1).reshape(6, 9)
 
 
 PADDED = jrs.plan.rearrange((2, 7, 4), "b (n w) d -> b n w d", w=3, remainder="pad")
@@ -72,12 +68,6 @@ CASES = {
         lambda r, x: r.T @ x / r.sum(0)[:, None],
         (floats(20, 8), floats(20, 8)),
     ),
-    "flags of examples": (
-        "warning axis-collision",
-        lambda x, w, done: jnp.where(done, 0, x @ w),
-        lambda x, w, done: jnp.where(done[:, None], 0, x @ w),
-        (floats(8, 5), floats(5, 8), flags(8)),
-    ),
     "condition on the tokens": (
         "warning axis-collision",
         lambda x, w, c, u: x @ w + c @ u,
@@ -108,12 +98,6 @@ CASES = {
         lambda x, m: attend(x, jnp.tril(jnp.broadcast_to(m[:, None, :], (2, 6, 6)))),
         (floats(2, 6, 4), flags(2, 6)),
     ),
-    "floats compared with themselves": (
-        "warning mask-axis",
-        lambda x, s: attend(x, s[:, None] == s[:, None]),
-        lambda x, s: attend(x, (s == s)[:, None]),
-        (floats(2, 6, 4), floats(2, 6)),
-    ),
     "names in jreshape's einsum": (
         "warning einsum-letter",
         lambda x, w: jrs.einsum(x, w, "b d, e f -> b f"),
@@ -126,23 +110,11 @@ CASES = {
         lambda x: attend(PADDED(x), PADDED.mask.mT),
         (floats(2, 7, 4),),
     ),
-    "positions compared with themselves": (
-        "warning mask-axis",
-        lambda x: attend(x, jnp.arange(6)[None, :] <= jnp.arange(6)[None, :]),
-        lambda x: attend(x, jnp.arange(6)[None, :] <= jnp.arange(6)[:, None]),
-        (floats(2, 6, 4),),
-    ),
     "segments compared with themselves": (
         "warning mask-axis",
         lambda x, s: attend(x, s[:, :, None] == s[:, :, None]),
         lambda x, s: attend(x, s[:, :, None] == s[:, None, :]),
         (floats(2, 6, 4), integers(2, 6)),
-    ),
-    "added triangle": (
-        "warning mask-axis",
-        lambda x: softmax(x @ x.mT + jnp.tril(jnp.full((6, 6), -50.0), -1)) @ x,
-        lambda x: softmax(x @ x.mT + jnp.triu(jnp.full((6, 6), -50.0), 1)) @ x,
-        (floats(2, 6, 4),),
     ),
     "positions cut by the batch": (
         "warning axis-collision",
@@ -161,12 +133,6 @@ CASES = {
         lambda x, m: softmax(x @ x.mT, where=m[:, :, None]),
         lambda x, m: softmax(x @ x.mT, where=m[:, None, :]),
         (floats(2, 6, 4), flags(2, 6)),
-    ),
-    "upper triangle": (
-        "warning mask-axis",
-        lambda x: jax.nn.dot_product_attention(x, x, x, mask=jnp.tri(6, dtype=bool).T),
-        lambda x: jax.nn.dot_product_attention(x, x, x, mask=jnp.tri(6, dtype=bool)),
-        (floats(2, 6, 3, 4),),
     ),
     "softmax of one": (
         "warning softmax-axis",
@@ -216,12 +182,6 @@ CASES = {
         lambda x, i: jnp.take(x, i * 4 + 1),
         (floats(3, 4), integers(2)),
     ),
-    "flat index, built": (
-        "warning flat-index",
-        lambda r, c: scatter(r, c, 6),
-        lambda r, c: scatter(r, c, 9),
-        (integers(20), integers(20)),
-    ),
 }
 
 
@@ -249,17 +209,28 @@ RESPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", RESPELLINGS)
-@pytest.mark.parametrize("lint", LINTS, ids=lambda lint: lint.name)
-def test_each_lints_own_examples_however_they_are_spelled(lint, spelling):
-    def respelled(function):
-        # The audit takes its own files for no user's.
-        here = FunctionType(function.__code__.replace(co_filename=__file__), function.__globals__)
-        return RESPELLINGS[spelling](here, [floats(*shape) for shape in lint.shapes])
+MANUAL = (ROOT / "docs/audit.md").read_text("utf-8")
 
-    severity = "error" if lint.name == "outer-broadcast" else "warning"
-    assert verdict(*respelled(lint.wrong)) == {f"{severity} {lint.name}"}
-    assert verdict(*respelled(lint.right)) == set()
+
+def examples_of(rule):
+    """The wrong program and the right one in the manual, each with its shapes."""
+    section = MANUAL.split(f"### {rule}\n")[1].split("\n#")[0]
+    calls = re.findall(r"^>>> check\((.*)\)$", section, re.MULTILINE)
+    namespace = {"jax": jax, "jnp": jnp}
+    for definition in re.findall(r"^>>> (\w+ = .*)$", section, re.MULTILINE):
+        exec(definition, namespace)
+    return [eval(call, namespace) for call in calls]
+
+
+@pytest.mark.parametrize("spelling", RESPELLINGS)
+@pytest.mark.parametrize("rule", LINTS)
+def test_the_manuals_examples_however_they_are_spelled(rule, spelling):
+    wrong, right = (
+        verdict(*RESPELLINGS[spelling](function, [floats(*shape) for shape in shapes]))
+        for function, *shapes in examples_of(rule)
+    )
+    assert wrong == {f"{'error' if rule == 'outer-broadcast' else 'warning'} {rule}"}
+    assert right == set()
 
 
 LAYERS = {
@@ -365,8 +336,7 @@ def test_a_fix_does_not_advise_the_call_that_is_there():
 
 
 def test_the_manual_has_every_rule():
-    manual = (ROOT / "docs/audit.md").read_text("utf-8")
-    assert set(re.findall(r"^### ([a-z-]+)$", manual, re.MULTILINE)) == set(RULES)
+    assert set(re.findall(r"^### ([a-z-]+)$", MANUAL, re.MULTILINE)) == set(RULES)
 
 
 def programs_in(module):

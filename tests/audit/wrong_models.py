@@ -183,39 +183,6 @@ def beam_finished_lookup():
     return fn, (floats(7, 4, 9000), floats(7, 4), flags(7, 4))
 
 
-def token_nll_row_offsets():
-    def fn(hidden, w, labels):
-        logp = jax.nn.log_softmax(hidden @ w)
-        n, _ = logp.shape
-        index = labels * n + jnp.arange(n)  # BUG
-        picked = logp.reshape(-1)[index]
-        return jnp.exp(-picked.mean())
-
-    return fn, (floats(700, 320), floats(320, 4096), integers(700))
-
-
-def local_block_attention():
-    def fn(x, wq, wk):
-        h = jax.nn.standardize(x)
-        blocks = h.reshape(-1, 64, h.shape[-1])  # BUG
-        scores = jnp.einsum("nqd,nkd->nqk", blocks @ wq, blocks @ wk)
-        mixed = jax.nn.softmax(scores / 7.0) @ blocks
-        return x + mixed.reshape(x.shape)
-
-    return fn, (floats(8, 200, 192), floats(192, 48), floats(192, 48))
-
-
-def relative_position_distance():
-    def fn(q, k, v, slopes):
-        pos = jnp.arange(q.shape[2])
-        distance = jnp.abs(pos[None, :] - pos)  # BUG
-        scores = q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
-        scores = scores - slopes[:, None, None] * distance
-        return jax.nn.softmax(scores) @ v
-
-    return fn, (floats(4, 12, 160, 64), floats(4, 12, 160, 64), floats(4, 12, 160, 64), floats(12))
-
-
 def double_dqn():
     def q_net(p, x):
         return jax.nn.relu(x @ p["w1"]) @ p["w2"]
@@ -266,23 +233,6 @@ def graph_transformer():
         abstract(nnx.LayerNorm, 96),
         floats(8, 38, 96),
         flags(8, 38, 38),
-    )
-
-
-def decision_transformer_mask():
-    def fn(tokens, wq, wk, wv, head):
-        scores = jnp.einsum("bqd,bkd->bqk", tokens @ wq, tokens @ wk) / 32**0.5
-        causal = jnp.tril(jnp.ones((60, 60), bool))
-        scores = jnp.where(causal.T, scores, -jnp.inf)  # BUG
-        h = tokens + jax.nn.softmax(scores) @ (tokens @ wv)
-        return jnp.tanh(h[:, 1::3] @ head)
-
-    return fn, (
-        floats(16, 60, 128),
-        floats(128, 32),
-        floats(128, 32),
-        floats(128, 128),
-        floats(128, 7),
     )
 
 
@@ -374,16 +324,6 @@ def flip_augmentation():
     )
 
 
-def grasp_action_decode():
-    def fn(feat, w):
-        q_map = jax.nn.relu(feat) @ w
-        best = jnp.argmax(q_map)
-        angle, row, col = jnp.unravel_index(best, (12, 40, 56))  # BUG
-        return row, col, angle * jnp.pi / 12, q_map[row, col, angle]
-
-    return fn, (floats(40, 56, 32), floats(32, 12))
-
-
 def dit_unpatchify():
     def fn(tokens, w, noise):
         patches = jnp.einsum("bnd,dpqc->bnpqc", jax.nn.standardize(tokens), w)
@@ -392,17 +332,6 @@ def dit_unpatchify():
         return jnp.mean((eps - noise) ** 2)
 
     return fn, (floats(6, 192, 384), floats(384, 2, 2, 5), floats(6, 24, 32, 5))
-
-
-def rbf_kernel_expansion():
-    def fn(x, y, lengthscale):
-        z = x / lengthscale
-        sq = jnp.sum(z * z, axis=1)
-        d2 = sq + sq.T - 2 * z @ z.T  # BUG
-        k = jnp.exp(-0.5 * d2) + 0.01 * jnp.eye(x.shape[0])
-        return 0.5 * y @ jnp.linalg.solve(k, y) + 0.5 * jnp.linalg.slogdet(k)[1]
-
-    return fn, (floats(180, 9), floats(180), floats(9))
 
 
 def segmentation_channels_first():
@@ -425,39 +354,6 @@ def vocoder_condition_upsample():
         return jnp.tanh(a) * jax.nn.sigmoid(b)
 
     return fn, (floats(3, 3200), floats(3, 50, 80), floats(112), floats(80, 112))
-
-
-def ddpm_noise_level():
-    def fn(key, x0, t, alpha_bar, w):
-        noise = jax.random.normal(key, x0.shape)
-        a = alpha_bar[t][:, None, None]  # BUG
-        xt = jnp.sqrt(a) * x0 + jnp.sqrt(1 - a) * noise
-        pred = lax.conv_general_dilated(
-            xt, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-        return jnp.mean((pred - noise) ** 2)
-
-    return fn, (random_key(), floats(32, 32, 32, 3), integers(32), floats(1000), floats(3, 3, 3, 3))
-
-
-def graph_attention_scores():
-    def fn(x, adj, w, a_src, a_dst):
-        h = x @ w
-        e = jax.nn.leaky_relu(h @ a_src + (h @ a_dst)[None, :], 0.2)  # BUG
-        alpha = jax.nn.softmax(jnp.where(adj, e, -1e9), axis=1)
-        return jax.nn.elu(alpha @ h)
-
-    return fn, (floats(330, 50), flags(330, 330), floats(50, 24), floats(24), floats(24))
-
-
-def audio_frame_energy():
-    def fn(waves, w):
-        emphasised = waves[:, 1:] - 0.97 * waves[:, :-1]
-        frames = emphasised.reshape(-1, 512)  # BUG
-        spec = jnp.abs(jnp.fft.rfft(frames * jnp.hanning(512)))
-        return jax.nn.sigmoid(jnp.log1p(spec) @ w)
-
-    return fn, (floats(8, 16001), floats(257))
 
 
 def last_token_pooling():

@@ -10,11 +10,11 @@ from typing import Any
 
 from ..._core.descriptions import shape_text
 from ..._core.provenance import Factor
+from ..problems import Problem, as_written
 from ..reading.graph import Graph, Input, Node, Value
-from ..reporting.sources import caller
+from ..reading.sources import caller
 from .dimensions import Dim, Dimensions, Edge, Stated
 from .labels import Change, Label, contradiction, reordered
-from .problems import Problem, as_written
 from .recording import Recording, forget_traces
 from .statements import Call, Cuts, Kind, NameStatement, Term
 

@@ -16,7 +16,7 @@ from ..._core import provenance
 from ..._core.provenance import NamedArrays
 from ..._internals import builders, calls, resizing
 from ..._internals.calls import Interest
-from ..reporting.sources import Site, caller
+from ..reading.sources import Site, caller
 from . import einops_calls
 from .annotations import shapes_in, signature_arrays
 from .statements import Call, Cuts, Kind, NameStatement, StatedJaxpr, Term

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.arguments import Sizes
 from ..._core.provenance import FactoredShape
-from ..reporting.sources import Site
+from ..reading.sources import Site
 
 # The axes that a slice or a pad left as they were, by the array's shape. It leaves no equation, and
 # a shape is what is still known of the array after JAX has cached or transformed its trace.

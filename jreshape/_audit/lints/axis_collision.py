@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from ..checker.facts import Facts
-from ..checker.facts.axes import is_iota, is_promoted, is_uniform, varying_rank
-from ..checker.facts.classes import Collision, Role
-from ..checker.facts.flow import VIEWS, are_related, history, is_one_to_one, made_by, unscaled, uses
-from ..checker.facts.inference import Alignment
-from ..checker.problems import Problem
+from ..axes.factors import is_iota, is_promoted, is_uniform, varying_rank
+from ..axes.inference import Alignment
+from ..problems import Problem
+from ..reading.dataflow import VIEWS, are_related, history, made_by, unscaled
 from ..reading.graph import Node, Value
-from ..reading.signatures import ELEMENTWISE, INEQUALITIES
-from ..reporting.sources import USER
-from .lint import Lint, Written
+from ..reading.signatures import ELEMENTWISE
+from ..reading.sources import USER
+from .facts import Facts
+from .facts.classes import Collision, Role
+from .written import Written
 
 _USE_NONE = "Index the smaller array with None, so that each of its axes is in its own place."
 
@@ -31,8 +31,6 @@ def check(facts: Facts) -> Iterator[Problem]:
     for alignment in facts.alignments:
         if alignment.node.name in ELEMENTWISE and len(alignment.first.axis) == 1:
             yield from _on_another_axis(facts, alignment)
-    for node in facts.nodes("add", "sub", "eq", "ne", *INEQUALITIES):
-        yield from _paired_with_itself(node)
 
 
 def _transposed(collision: Collision) -> Iterator[Problem]:
@@ -118,11 +116,7 @@ def _kind_of(facts: Facts, alignment: Alignment, position: int) -> tuple[str, st
         if is_on_width or (node.name == "add" and _is_layer_output(large.value)):
             return "a bias", "the layer's outputs"
     is_projected = own == Role.ITEM and small.axis in facts.batches and not small.value.leaf
-    is_features = met == Role.FEATURE or (free == Role.ITEM and not met)
-    is_selector = (
-        is_vector and position == node.scope.vmaps == 0 and _selects(small.value, node, is_features)
-    )
-    if promoted and ((is_projected and axis in facts.batches) or is_selector):
+    if promoted and is_projected and axis in facts.batches:
         return "a value for each example", "the examples"
     return None
 
@@ -141,58 +135,3 @@ def _is_position_table(facts: Facts, alignment: Alignment) -> bool:
     is_table = is_iota(small.axis) or (leaf and (leaf.is_parameter or small.axis[0].like))
     is_last = small.position == len(small.value.shape) - 1
     return bool(is_table) and not is_last and Role.FEATURE not in facts.classes.role(large.axis[0])
-
-
-def _selects(vector: Value, node: Node, meets_features: bool) -> bool:
-    """Whether it is a lookup such as `schedule[steps]`, or flags that switch features off."""
-    for gather in filter(None, (made_by(x, "gather") for x in history(vector))):
-        table, indices = gather.inputs
-        if len(table.shape) == 1 and table.shape != gather.output.shape and not indices.is_constant:
-            return True
-    steps = list(history(vector, is_one_to_one))
-    if not meets_features or steps[-1].leaf is None or steps[-1].leaf.is_parameter:
-        return False
-    is_complement = any(
-        x.maker and x.maker.name == "sub" and not x.maker.inputs[0].shape for x in steps
-    )
-    is_gate = any(made_by(x, "logistic", "exp") for x in steps)
-    is_flag = any(x.kind == "b" for x in steps) or (is_complement and not is_gate)
-    return is_flag and node.name in ("mul", "select_n")
-
-
-def _paired_with_itself(node: Node) -> Iterator[Problem]:
-    """All pairs were meant, but both vectors lie the same way, as in `x[None, :] - x`."""
-    a, b = node.inputs
-    if a.shape != b.shape or node.site.author != USER or not a.shape or is_uniform(a.axes[-1]):
-        return
-    if not all(
-        x == y or (is_uniform(x) and is_uniform(y)) for x, y in zip(a.axes, b.axes, strict=True)
-    ):
-        return
-    sources = {[*history(x, lambda y: y.name == "broadcast_in_dim")][-1] for x in (a, b)}
-    is_lopsided = is_promoted(a, node) != is_promoted(b, node) and a.shape.count(1) == 1
-    if node.name == "add" or len(sources) == 2:
-        is_lopsided = (is_lopsided or a is b) and _becomes_square(node.output)
-    if is_lopsided:
-        yield Problem(
-            node,
-            (a.shape, b.shape),
-            f"both operands have the shape {a.shape}, so each item meets only itself, where all "
-            "pairs seem to be meant.",
-            "For all pairs, put the new axes on opposite sides: x[:, None] and y[None, :].",
-        )
-
-
-def _becomes_square(row: Value) -> bool:
-    """Whether a row is next stretched to a square."""
-    shapes = (use.node.output.shape for use in uses(row) if use.node.name in ELEMENTWISE)
-    return any(shape[-2:] == row.shape[-1:] * 2 != row.shape[-2:] for shape in shapes)
-
-
-LINT = Lint(
-    "axis-collision",
-    check,
-    wrong=lambda x, w, b: x @ w + b[:, None],
-    right=lambda x, w, b: x @ w + b,
-    shapes=[(8, 5), (5, 8), (8,)],
-)

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-
-from ..checker.facts import Facts
-from ..checker.facts.axes import described
-from ..checker.facts.flow import history, made_by, takes_diagonal
-from ..checker.problems import Problem
+from ..axes.factors import described
+from ..problems import Problem
+from ..reading.dataflow import history, made_by, takes_diagonal
 from ..reading.graph import Node, Value
-from .lint import Lint
+from .facts import Facts
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -46,12 +43,3 @@ def _sum_behind(operand: Value, product: Node) -> Node | None:
     steps = history(operand, lambda node: node.site == product.site and node.name != "dot_general")
     sums = filter(None, (made_by(x, "reduce_sum") for x in steps))
     return next((node for node in sums if node.site == product.site), None)
-
-
-LINT = Lint(
-    "einsum-letter",
-    check,
-    wrong=lambda x, w: jnp.einsum("bd,ef->bf", x, w),
-    right=lambda x, w: jnp.einsum("bd,df->bf", x, w),
-    shapes=[(2, 4), (4, 5)],
-)

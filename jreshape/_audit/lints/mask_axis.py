@@ -2,13 +2,9 @@
 
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
-
-from ..checker.facts import Facts
-from ..checker.facts.axes import described, is_iota, is_uniform, varying_rank
-from ..checker.facts.constants import element
-from ..checker.facts.flow import (
+from ..axes.factors import described, is_iota, is_uniform, varying_rank
+from ..problems import Problem
+from ..reading.dataflow import (
     VIEWS,
     history,
     is_one_to_one,
@@ -17,34 +13,19 @@ from ..checker.facts.flow import (
     original,
     position_before,
 )
-from ..checker.facts.softmaxes import Mask
-from ..checker.problems import Problem
 from ..reading.graph import Node, Value
-from ..reading.signatures import INEQUALITIES
-from ..reporting.sources import USER
-from .lint import Lint
+from ..reading.sources import USER
+from .facts import Facts
+from .facts.softmaxes import Mask
 
 
 def check(facts: Facts) -> Iterator[Problem]:
-    triangles = []
     for softmax in facts.softmaxes:
         parts = [part for mask in softmax.masks for part in _parts(mask)]
         for mask in parts:
-            yield from _compares_with_itself(mask)
             yield from _hides_no_key(mask, parts)
         for mask in softmax.masks:
             yield from _lands_on_heads(mask)
-        triangles += [(mask, _direction(mask)) for mask in softmax.masks]
-    # A model that reads in both directions has both kinds of triangle.
-    if all(direction != "earlier" for _, direction in triangles):
-        for mask in (mask for mask, direction in triangles if direction == "later"):
-            makers = (made_by(x, "transpose", *INEQUALITIES) for x in history(mask.value))
-            yield _problem(
-                mask,
-                next((x for x in makers if x and x.output.is_constant), None),
-                "lets each query see the later keys, and not the earlier ones",
-                "Transpose or invert it: a causal mask keeps the lower triangle.",
-            )
 
 
 def _problem(mask: Mask, maker: Node | None, cause: str, fix: str) -> Problem:
@@ -73,22 +54,6 @@ def _combines(node: Node) -> bool:
     if node.name == "select_n":  # `tril` chooses between a mask and zeros.
         return [*map(literal, node.inputs[1:])] == [0, None]
     return node.name in ("and", "mul", "min", "add") and not is_one_to_one(node)
-
-
-def _compares_with_itself(mask: Mask) -> Iterator[Problem]:
-    def source(operand: Value) -> object:
-        *_, first = history(operand, lambda node: node.name in VIEWS)
-        return first.shape if made_by(first, "iota") else first
-
-    steps = history(mask.value, is_one_to_one)
-    for node in filter(None, (made_by(x, "eq", "ne", *INEQUALITIES) for x in steps)):
-        a, b = node.inputs
-        is_aligned = [*map(is_uniform, a.axes)] == [*map(is_uniform, b.axes)]
-        has_one_axis = varying_rank(a) < len(a.shape) or len(a.shape) == 1
-        may_seek_nan = a.kind not in "iub" and a is b
-        if is_aligned and has_one_axis and not may_seek_nan and source(a) == source(b):
-            fix = "Put the two on different axes, as in i[:, None] >= i[None, :]."
-            yield _problem(mask, node, "compares an axis with itself, so it is constant", fix)
 
 
 def _hides_no_key(mask: Mask, parts: list[Mask]) -> Iterator[Problem]:
@@ -138,42 +103,3 @@ def _lands_on_heads(mask: Mask) -> Iterator[Problem]:
             "is the same for every example, and its batch lands on the heads or the queries",
             "Add the missing axes after its batch, as in mask[:, None].",
         )
-
-
-def _direction(mask: Mask) -> str:
-    """For a constant triangle, whether a query sees the "earlier" or the "later" keys."""
-    for part in _parts(mask):
-        shape, keys = part.value.shape, part.position
-        queries = [p for p, x in enumerate(part.value.axes) if p != keys and not is_uniform(x)]
-        if part.value.is_constant and queries and shape[queries[-1]] == shape[keys] != 1:
-            corner = shape[keys] - 1 if type(shape[keys]) is int else 1
-            own, later, earlier, first = (
-                element(
-                    part.value,
-                    tuple({queries[-1]: q, keys: k}.get(p, 0) for p in range(len(shape))),
-                )
-                for q, k in ((0, 0), (0, 1), (1, 0), (corner, 0))
-            )
-            if own is not None and (later == own) != (earlier == own) and earlier == first:
-                return (
-                    "earlier"
-                    if _keeps(mask, own, later if earlier == own else earlier) == (earlier == own)
-                    else "later"
-                )
-    return ""
-
-
-def _keeps(mask: Mask, entry: float, other: float) -> bool:
-    """Whether the logits stay where the mask has `entry`, and not where it has `other`."""
-    if mask.node.name == "select_n":
-        return mask.node.inputs[1].is_constant == (entry > other)
-    return (mask.node.name == "sub") != (entry > other)
-
-
-LINT = Lint(
-    "mask-axis",
-    check,
-    wrong=lambda x, keep: jax.nn.softmax(jnp.where(keep[:, :, None] > 0, x @ x.mT, -1e9)) @ x,
-    right=lambda x, keep: jax.nn.softmax(jnp.where(keep[:, None, :] > 0, x @ x.mT, -1e9)) @ x,
-    shapes=[(2, 6, 4), (2, 6)],
-)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..checker.facts import Facts
-from ..checker.facts.axes import Axis
-from ..checker.facts.flow import history, is_pointwise
-from ..checker.facts.inference import Side
-from ..checker.facts.orders import copies_in, has_fixed_order, merger_of, spelled
-from ..checker.problems import Problem
+from ..axes.factors import Axis
+from ..axes.inference import Side
+from ..problems import Problem
+from ..reading.dataflow import history, is_pointwise
 from ..reading.graph import Node
-from .lint import Lint
+from .facts import Facts
+from .facts.orders import copies_in, has_fixed_order, merger_of, spelled
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -48,12 +47,3 @@ def _swaps(node: Node, merged: Axis) -> bool:
         for value in (*node.inputs, node.output)
     )
     return node.name == "transpose" and next(orders) != next(orders)
-
-
-LINT = Lint(
-    "merge-order",
-    check,
-    wrong=lambda a, b: a.ravel() * b.ravel(),
-    right=lambda a, b: a.ravel() * b.T.ravel(),
-    shapes=[(6, 4), (4, 6)],
-)

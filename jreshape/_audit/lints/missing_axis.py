@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-
 from ..._internals.builders import is_flip_without_axis
-from ..checker.facts import Facts
-from ..checker.facts.axes import described, varying_rank
-from ..checker.facts.flow import history, literal, made_by, uses
-from ..checker.problems import Problem
+from ..axes.factors import described, varying_rank
+from ..problems import Problem
+from ..reading.dataflow import history, literal, made_by, uses
 from ..reading.graph import Node
 from ..reading.reshapes import cuts
-from ..reporting.sources import USER
-from .flat_index import SEARCHES
-from .lint import Lint
+from ..reading.sources import USER
+from .facts import Facts
 
+_SEARCHES = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
 _FLATTENING = ("roll", "take", "cumsum", "cumprod", "argmax", "argmin")
 
 
@@ -51,18 +48,9 @@ def _flattens(node: Node, function: str) -> bool:
     # Indices may be computed for the flat array: with its strides, or by a search.
     strides = cuts(node.inputs[0].shape[::-1])[1:-1]
     for source in (x for user in users if user.name == "gather" for x in history(user.inputs[1])):
-        product, search = made_by(source, "mul"), made_by(source, *SEARCHES)
+        product, search = made_by(source, "mul"), made_by(source, *_SEARCHES)
         if product and any(literal(x) in strides for x in product.inputs):
             return False
         if search and search.inputs[0].shape == node.output.shape:
             return False
     return True
-
-
-LINT = Lint(
-    "missing-axis",
-    check,
-    wrong=lambda x: jnp.roll(x, 1),
-    right=lambda x: jnp.roll(x, 1, axis=1),
-    shapes=[(3, 4)],
-)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..checker.facts import Facts
-from ..checker.facts.axes import described, is_promoted
-from ..checker.problems import Problem
-from .lint import Lint, Written
+from ..axes.factors import described, is_promoted
+from ..problems import Problem
+from .facts import Facts
+from .written import Written
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -22,12 +22,3 @@ def check(facts: Facts) -> Iterator[Problem]:
                 reduction,
                 "the reduction is here",
             )
-
-
-LINT = Lint(
-    "missing-keepdims",
-    check,
-    wrong=lambda a, x: (a @ x) / a.sum(1),
-    right=lambda a, x: (a @ x) / a.sum(1, keepdims=True),
-    shapes=[(8, 5), (5, 8)],
-)

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from ..checker.facts import Facts
-from ..checker.facts.axes import Origin, stretch_origin
-from ..checker.facts.flow import VIEWS, are_related, history, original
-from ..checker.facts.pairs import Usage, usage_of
-from ..checker.problems import Problem
+from ..axes.factors import Origin, stretch_origin
+from ..findings import Severity
+from ..problems import Problem
+from ..reading.dataflow import VIEWS, are_related, history, original
 from ..reading.graph import Node, Value
 from ..reading.signatures import ELEMENTWISE, INEQUALITIES
-from ..reporting.report import Severity
-from ..reporting.sources import USER
-from .lint import Lint, Written
+from ..reading.sources import USER
+from .facts import Facts
+from .facts.pairs import Usage, usage_of
+from .written import Written
 
 
 class _Crossing(NamedTuple):
@@ -126,12 +126,3 @@ def _problem(crossing: _Crossing, severity: Severity) -> Problem:
         "the two meet here" if added else "the axis of size 1 is made here",
         severity,
     )
-
-
-LINT = Lint(
-    "outer-broadcast",
-    check,
-    wrong=lambda p, y: p - y,
-    right=lambda p, y: p.squeeze(1) - y,
-    shapes=[(8, 1), (8,)],
-)

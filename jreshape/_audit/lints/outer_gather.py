@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from itertools import product
 
-import jax.numpy as jnp
-
-from ..checker.facts import Facts
-from ..checker.facts.axes import described, is_uniform
-from ..checker.facts.flow import history, made_by
-from ..checker.facts.pairs import Usage, usage_of
-from ..checker.problems import Problem
+from ..axes.factors import described, is_uniform
+from ..problems import Problem
+from ..reading.dataflow import history, made_by
 from ..reading.graph import Node, Value
 from ..reading.signatures import SCATTERS, Indexing
-from .lint import Lint
+from .facts import Facts
+from .facts.pairs import Usage, usage_of
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -54,12 +51,3 @@ def _problem(node: Node, pieces: Value, verb: str) -> Problem:
         "the index of every other row.",
         "For one entry of each row, use x[jnp.arange(len(x)), i] or jnp.take_along_axis.",
     )
-
-
-LINT = Lint(
-    "outer-gather",
-    check,
-    wrong=lambda q, a: q[:, a.astype(int)].mean(),
-    right=lambda q, a: q[jnp.arange(8), a.astype(int)].mean(),
-    shapes=[(8, 3), (8,)],
-)

@@ -4,26 +4,38 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import permutations
 from math import gcd, prod
+from typing import NamedTuple
 
 from ..._core.arguments import Sizes
 from ..._core.symbolic import divisors
-from ..checker.facts import Facts
-from ..checker.facts.axes import described
-from ..checker.facts.flow import uses
-from ..checker.facts.orders import MOST_FACTORS
-from ..checker.facts.recuts import Recut
-from ..checker.facts.weights import batch_rank
-from ..checker.problems import Problem
-from ..reading.reshapes import cuts
-from .lint import Lint
+from ..axes.factors import before_recut, described, sizes_of
+from ..problems import Problem
+from ..reading.dataflow import made_by, unscaled, uses
+from ..reading.graph import Graph, Node, Value
+from ..reading.reshapes import cuts, matching_runs
+from .facts import Facts
+from .facts.orders import MOST_FACTORS
+from .facts.weights import batch_rank
 
 _MOST_COLOURS = 4
 
 
+class _Span(NamedTuple):
+    """Neighbouring axes that a reshape turns into others, by neither a merge nor a split."""
+
+    old_sizes: Sizes
+    old_factors: Sizes
+    new_sizes: Sizes
+
+
 def check(facts: Facts) -> Iterator[Problem]:
-    for recut in facts.recuts:
-        if cause := fault_of(recut):
-            node, source, result, _ = recut
+    for node, source, result in _reshapes_to_sizes(facts.graph):
+        spans = [*_spans(source, result)]
+        # It may only group the known factors differently.
+        is_regrouping = any(set(cuts(x.new_sizes)) <= set(cuts(x.old_factors)) for x in spans)
+        if not spans or is_regrouping or _is_skew(source, result) or _is_grouped(source, result):
+            continue
+        if cause := _fault_of(source, result, spans):
             yield Problem(
                 node,
                 (source.shape, result.shape),
@@ -33,8 +45,44 @@ def check(facts: Facts) -> Iterator[Problem]:
             )
 
 
-def fault_of(recut: Recut) -> str | None:
-    _, source, result, spans = recut
+def _reshapes_to_sizes(graph: Graph) -> list[tuple[Node, Value, Value]]:
+    """A pattern or column-major order says what was meant. A tuple of sizes does not."""
+    nodes = (x for x in graph.forward if x.name == "reshape" and not x.run)
+    found = [(node, node.inputs[0], node.output) for node in nodes if node.site.author != "jax"]
+    plans = (run for run in graph.runs if run.provenance.verb == "reshape")
+    found += [(run.nodes[0], run.operand, run.result) for run in plans if run.operand]
+    return [(node, x, y) for node, x, y in found if 0 not in x.shape and not node.states_order]
+
+
+def _spans(source: Value, result: Value) -> Iterator[_Span]:
+    for before, after in matching_runs(source.shape, result.shape):
+        if len(before) > 1 and len(after) > 1:
+            factors = before_recut([x for position in before for x in source.axes[position]])
+            old, new = (
+                tuple(x.shape[i] for i in at) for x, at in ((source, before), (result, after))
+            )
+            yield _Span(old, sizes_of(factors), new)
+
+
+def _is_skew(source: Value, result: Value) -> bool:
+    """Padding and then reshaping shifts each row by one more than the last, on purpose."""
+    padding = made_by(unscaled(source), "pad", "concatenate")
+    is_padded = padding is not None and len({x.shape for x in padding.inputs}) > 1
+    return is_padded and result.shape[-2:] == source.shape[-2:][::-1]
+
+
+def _is_grouped(source: Value, result: Value) -> bool:
+    """Whether the result serves for statistics within examples, as in a group norm."""
+    nodes = [use.node for use in uses(result) if use.node.outputs]
+    goes_back = any(node.output.shape == source.shape for node in nodes)
+    is_used = not goes_back and any(node.name in ("dot_general", "exp") for node in nodes)
+    statistics = (x for x in nodes if x.name in ("reduce_sum", "reduce_max"))
+    spread = (x for node in statistics for use in uses(node.output) for x in use.node.outputs)
+    is_within = result.shape[0] % source.shape[0] == 0
+    return is_within and not is_used and any(x.shape == result.shape for x in spread)
+
+
+def _fault_of(source: Value, result: Value, spans: list[_Span]) -> str | None:
     products = (use.node for use in uses(result) if use.node.name == "dot_general")
     is_attended = any(map(batch_rank, products))
     pairs = [(old, span.new_sizes) for span in spans for old in (span.old_sizes, span.old_factors)]
@@ -76,12 +124,3 @@ def _cuts_patches(image: Sizes, other: Sizes) -> bool:
         if before and set(before) <= set(cuts(grid)):
             return True
     return False
-
-
-LINT = Lint(
-    "reshape-for-transpose",
-    check,
-    wrong=lambda x: x.reshape(2, 4, 16, 8),
-    right=lambda x: x.reshape(2, 16, 4, 8).swapaxes(1, 2),
-    shapes=[(2, 16, 32)],
-)

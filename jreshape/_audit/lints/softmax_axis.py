@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
-
-from ..checker.facts import Facts
-from ..checker.facts.axes import described
-from ..checker.facts.classes import Role
-from ..checker.facts.flow import Use, is_pointwise, made_by, original, unscaled, uses
-from ..checker.facts.softmaxes import Softmax
-from ..checker.problems import Problem
+from ..axes.factors import described
+from ..problems import Problem
+from ..reading.dataflow import Use, is_pointwise, made_by, original, unscaled, uses
 from ..reading.graph import Node, Value
-from .lint import Lint
+from .facts import Facts
+from .facts.classes import Role
+from .facts.softmaxes import Softmax
 
 
 class _Sum(NamedTuple):
@@ -104,12 +101,3 @@ def _is_normalized_anew(softmax: Softmax, sums: list[_Sum]) -> bool:
     totals = (x.node for x in sums if not x.is_weighted and softmax.position not in x.axes)
     divisions = (use for node in totals for use in uses(node.output) if use.node.name == "div")
     return any(use.node.inputs[1] is use.value for use in divisions)
-
-
-LINT = Lint(
-    "softmax-axis",
-    check,
-    wrong=lambda q, k: jax.nn.softmax(q @ k.mT, axis=1) @ k,
-    right=lambda q, k: jax.nn.softmax(q @ k.mT, axis=2) @ k,
-    shapes=[(2, 6, 4), (2, 9, 4)],
-)

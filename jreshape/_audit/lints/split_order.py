@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from ..checker.facts import Facts
-from ..checker.facts.axes import described
-from ..checker.facts.orders import copies_in, merger_of, spelled
-from ..checker.problems import Problem
-from .lint import Lint
+from ..axes.factors import described
+from ..problems import Problem
+from .facts import Facts
+from .facts.orders import copies_in, merger_of, spelled
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -21,12 +20,3 @@ def check(facts: Facts) -> Iterator[Problem]:
                 merger_of(side),
                 "it is merged here",
             )
-
-
-LINT = Lint(
-    "split-order",
-    check,
-    wrong=lambda x, w: (x.reshape(-1, 5) @ w).reshape(4, 6),
-    right=lambda x, w: (x.reshape(-1, 5) @ w).reshape(6, 4).T,
-    shapes=[(6, 4, 5), (5,)],
-)

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-
-from ..checker.facts import Facts
-from ..checker.facts.inference import Side
-from ..checker.facts.orders import copies_in, spelled
-from ..checker.problems import Problem
+from ..axes.inference import Side
+from ..problems import Problem
 from ..reading.graph import Node
-from .lint import Lint
+from .facts import Facts
+from .facts.orders import copies_in, spelled
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -37,12 +34,3 @@ def _problem(side: Side, outcome: str, user: Node) -> Iterator[Problem]:
     cause = f"this makes an axis {spelled(side.axis)}, which {outcome}."
     shapes = side.value.shape, user.output.shape
     yield Problem(copies.maker, shapes, cause, fix, user, "the copies are used here")
-
-
-LINT = Lint(
-    "tile-for-repeat",
-    check,
-    wrong=lambda x, y: x.ravel() * jnp.tile(y, 4),
-    right=lambda x, y: x.ravel() * jnp.repeat(y, 4),
-    shapes=[(6, 4), (6,)],
-)

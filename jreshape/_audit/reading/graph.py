@@ -20,9 +20,9 @@ import numpy as np
 
 from ..._core.arguments import Sizes
 from ..._internals.jaxprs import expansion_of, operation_of, pure_form_of
-from ..reporting.sources import Scope, Site, scope_of, site_of
 from .nodes import PATTERN_AUTHORS, Input, Loop, Node, Run, Value
 from .signatures import has_rule, signature_of
+from .sources import Scope, Site, scope_of, site_of
 
 __all__ = ["PATTERN_AUTHORS", "Graph", "Input", "Loop", "Node", "Run", "Value"]
 

@@ -8,8 +8,8 @@ import jax
 
 from ..._core.arguments import Sizes
 from ..._core.provenance import Provenance
-from ..reporting.sources import Scope, Site
 from .signatures import Signature
+from .sources import Scope, Site
 
 PATTERN_AUTHORS = ("einops", "einx")
 

@@ -17,8 +17,8 @@ from jax.extend.core.primitives import closed_call_p
 
 from ..._internals.jaxprs import expansion_of
 from ..reading.signatures import ELEMENTWISE
+from ..reading.sources import Scope, Site, scope_of, site_of
 from .report import Collective
-from .sources import Scope, Site, scope_of, site_of
 
 _TAG = "jreshape_cause_"
 _KINDS = (

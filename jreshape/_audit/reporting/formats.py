@@ -7,7 +7,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from .report import Finding, in_full, shown
+from ..findings import Finding, in_full, shown
 
 
 def _as_text(findings: list[Finding]) -> str:

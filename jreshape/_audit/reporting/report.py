@@ -1,16 +1,12 @@
 """What an audit returns, and how it is shown."""
 
-import linecache
-import os
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from html import escape
 from itertools import chain
 from pathlib import Path
-from textwrap import indent
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -18,76 +14,13 @@ from ..._core.arguments import Sizes
 from ..._core.errors import ShapeError, counted
 from ..._core.stored import to_plain
 from ..._core.symbolic import is_symbolic
-from ..._internals.stacks import within_package
 from ..._pictures.dot import digraph
-
-Severity: TypeAlias = Literal["error", "warning"]
+from ..findings import Finding, Place, in_full, shown, totals
 
 _FORMAT = 3  # of a pickled report
 _HEADERS = ("where", "operation", "shapes", "size", "moves data", "times")
 _UNITS = ("kB", "MB", "GB", "TB", "PB")
 _FILLS = {"error": "#f4b6b6", "warning": "#fbe3a1", "moves": "#cfe2f3", "": "white"}
-
-
-@dataclass(frozen=True)
-class Place:
-    """A line of the program, and the `operation` that happens there."""
-
-    file: str
-    line: int
-    operation: str
-
-    def __str__(self) -> str:
-        return f"{shown(self.file)}:{self.line}: {self.operation}"
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that looks like a bug.
-
-    Attributes:
-        severity: "error" or "warning".
-        rule: The rule's name, which an ignore comment takes.
-        file: With `line`, where the fix most likely goes.
-        message: The cause, and then `fix`.
-        shapes: Those of the arrays in question.
-        related: The other line of the contradiction, if it is not the same one.
-        calls: The calls that led there, outermost first, each with its function's name.
-    """
-
-    severity: Severity
-    rule: str
-    file: str
-    line: int
-    message: str
-    shapes: tuple[Sizes, ...]
-    fix: str
-    related: Place | None = None
-    calls: tuple[Place, ...] = field(default=(), compare=False, repr=False)
-
-    def __str__(self) -> str:
-        return f"{shown(self.file)}:{self.line}: {self.severity} [{self.rule}]: {self.message}"
-
-
-def in_full(finding: Finding, folder: Path | None = None) -> str:
-    """A finding on several lines, with paths from `folder` or the working directory."""
-
-    def where(place: Finding | Place) -> str:
-        return f"{shown(place.file, folder)}:{place.line}"
-
-    cause = finding.message.removesuffix(finding.fix).rstrip()
-    lines = [f"{where(finding)}: {finding.severity} [{finding.rule}]: {cause}"]
-    lines += _source(finding.file, finding.line)
-    if other := finding.related:
-        lines += [f"  {where(other)}: {other.operation}", *_source(other.file, other.line)]
-    if {where(call) for call in finding.calls} - {where(finding)}:
-        lines += ["  calls:", *(f"    {where(call)} in {call.operation}" for call in finding.calls)]
-    return "\n".join([*lines, indent(f"fix: {finding.fix}", "  ")])
-
-
-def _source(file: str, line: int) -> list[str]:
-    text = linecache.getline(file, line).strip()
-    return [f"    | {text}"] if text else []
 
 
 @dataclass(frozen=True)
@@ -277,21 +210,6 @@ class Report:
 RECORDS = {kind.__name__: kind for kind in (Report, Finding, ShapeStep, Collective, Place)}
 for _record in RECORDS.values():
     _record.__module__ = "jreshape"
-
-
-def totals(findings: Iterable[Finding]) -> str:
-    """Such as "1 error, 0 warnings"."""
-    counts = Counter(finding.severity for finding in findings)
-    return f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}"
-
-
-def shown(file: str, folder: Path | None = None) -> str:
-    """The path from `folder` or the working directory. A notebook cell goes by its number."""
-    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
-    if cell := shell and shell.compile.format_code_name(file):
-        return cell[1]
-    prefix = os.path.join(folder or Path.cwd(), "")
-    return within_package(file) or os.path.normpath(file.removeprefix(prefix))
 
 
 def _size(nbytes: int | None) -> str:

@@ -6,11 +6,12 @@ from math import prod
 
 from ..._core.arguments import Sizes
 from ..._core.symbolic import is_symbolic
-from ..checker.facts.axes import described
+from ..axes.factors import described
+from ..findings import Place
 from ..reading.graph import PATTERN_AUTHORS, Graph, Node, Run, Value
 from ..reading.signatures import ELEMENTWISE
-from .report import Place, ShapeStep, direct_edges
-from .sources import USER
+from ..reading.sources import USER
+from .report import ShapeStep, direct_edges
 
 _OPERATIONS = {
     "reshape": "reshape",

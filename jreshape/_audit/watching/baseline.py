@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ..._core.errors import ShapeError
 from ..._internals.stacks import within_package
-from ..reporting.report import Finding
-from ..reporting.statements import statement_at
+from ..findings import Finding
+from ..reading.comments import statement_at
 
 _VERSION = 1
 

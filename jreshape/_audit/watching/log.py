@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass
 from typing import Any
 
-from ..reporting.report import Finding, Place
+from ..findings import Finding, Place
 from .watcher import Audited, watch
 
 

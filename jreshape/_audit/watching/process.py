@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from ..._internals.processes import END_WITH_PARENT, initial_environment
-from ..reporting.report import Place
+from ..findings import Place
 from .log import decoded
 from .signals import forwarding_signals, group_witness
 from .watcher import Audited

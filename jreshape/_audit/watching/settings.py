@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..._core.errors import ShapeError
-from ..reporting.misspellings import KNOWN_RULES, unknown
-from ..reporting.report import Finding
+from ..findings import Finding
+from ..rules import KNOWN_RULES, unknown
 
 _KINDS = {
     "strict": (bool, "true or false"),

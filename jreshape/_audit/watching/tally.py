@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..._core.errors import counted
-from ..reporting.report import Finding, Place, in_full, totals
+from ..findings import Finding, Place, in_full, totals
 from .baseline import Baseline
 from .settings import Settings
 from .watcher import Audited

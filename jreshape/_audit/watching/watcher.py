@@ -10,14 +10,14 @@ from typing import NamedTuple
 from ..._core.provenance import auditing
 from ..._internals.jaxprs import collector_paused
 from ..._internals.traces import Trace, argument_names, observing
+from ..audit import findings_in
 from ..checker.recording import Recording, recording
 from ..checker.statements import Cuts
-from ..lints import findings_in
+from ..findings import Finding, Place
 from ..reading.graph import Graph, Input
-from ..reporting.misspellings import unknown_rules
-from ..reporting.report import Finding, Place
-from ..reporting.sources import caller
+from ..reading.sources import caller
 from ..reporting.steps import opaque_in
+from ..rules import unknown_rules
 
 # JAX keeps only the path of each argument. These are Linen's, and those of NNX's variables.
 _WEIGHTS = re.compile(r"\bparams\W|\.value$|\.states\[")

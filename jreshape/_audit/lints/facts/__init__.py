@@ -1,35 +1,34 @@
-"""What the checker infers where nothing is stated. The lints read it, and nothing else."""
+"""What the audit infers about a program without names. Only the lints read it."""
 
 from collections.abc import Sequence
 from functools import cached_property
 
+from ...axes.factors import Axis, AxisFactor
+from ...axes.inference import Alignment
+from ...checker.statements import Kind, NameStatement
 from ...reading.graph import Graph, Node
 from ...reading.signatures import CUMULATIVE
-from ..statements import Kind, NameStatement
-from .axes import Axis, AxisFactor
 from .classes import AxisClasses
-from .inference import infer
 from .misplacements import misplacements
 from .orders import reordered_pairs, reordered_splits
-from .recuts import recuts_in
 from .softmaxes import softmaxes_in
 from .weights import weight_side
 
 
 class Facts:
-    """Making these fills in the `axes`, `leaf` and `is_constant` of each value in the graph."""
+    """The facts that several lints share, for a graph whose axes have been inferred."""
 
-    def __init__(self, graph: Graph, statements: Sequence[NameStatement]) -> None:
-        self.graph, self._statements = graph, statements
+    def __init__(
+        self, graph: Graph, alignments: list[Alignment], statements: Sequence[NameStatement]
+    ) -> None:
+        self.graph, self.alignments, self._statements = graph, alignments, statements
         self._nodes: dict[str, list[Node]] = {}
         for node in graph.forward:
             if node.run is None:
                 self._nodes.setdefault(node.name, []).append(node)
-        self.alignments = infer(graph)
         self.classes = AxisClasses(graph, self.alignments)
         self.softmaxes = softmaxes_in(graph)
         self.misplacements = [*misplacements(self.classes)]
-        self.recuts = [*recuts_in(graph)]
         self.reordered_splits = [*reordered_splits(graph, self.classes)]
         self.reordered_pairs = [*reordered_pairs(graph, self.classes)]
 

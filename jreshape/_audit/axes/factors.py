@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TypeAlias
 
-from ...._core import provenance
-from ...._core.arguments import Sizes
-from ...._core.descriptions import shape_text
-from ...reading.graph import Node, Value
+from ..._core import provenance
+from ..._core.arguments import Sizes
+from ..._core.descriptions import shape_text
+from ..reading.graph import Node, Value
 
 
 class Origin(IntEnum):

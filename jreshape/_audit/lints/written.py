@@ -1,29 +1,10 @@
-"""What a lint is, and how it shows an operand."""
+"""How a lint shows an operand."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._core.arguments import Sizes
-from ..checker.facts import Facts
-from ..checker.facts.axes import Origin, described, stretch_origin
-from ..checker.problems import Problem
+from ..axes.factors import Origin, described, stretch_origin
 from ..reading.graph import Node, Value
-
-
-class Lint(NamedTuple):
-    """One rule.
-
-    Attributes:
-        name: What findings, ignore comments and settings call it.
-        wrong: A program that gets its finding, on arrays of `shapes`.
-        right: The same program, mended.
-    """
-
-    name: str
-    check: Callable[[Facts], Iterator[Problem]]
-    wrong: Callable[..., Any]
-    right: Callable[..., Any]
-    shapes: list[Sizes]
 
 
 class Written(NamedTuple):

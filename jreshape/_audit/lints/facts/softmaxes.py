@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ...axes.factors import varying_rank
+from ...reading.dataflow import history, is_one_to_one, is_pointwise, made_by, position_before, uses
 from ...reading.graph import Graph, Node, Value
-from .axes import varying_rank
-from .flow import history, is_one_to_one, is_pointwise, made_by, position_before, uses
 from .weights import batch_rank, summed_axes, weight_side
 
 _MASKINGS = ("mul", "select_n", "convert_element_type")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...reading.graph import Graph, Input, Node, Value
-from ...reading.signatures import ELEMENTWISE, Signature
-from .axes import Axis, AxisFactor, Origin, is_uniform, origin_at, sizes_of, varying_rank
-from .flow import VIEWS
+from ..reading.dataflow import VIEWS
+from ..reading.graph import Graph, Input, Node, Value
+from ..reading.signatures import ELEMENTWISE, Signature
+from .factors import Axis, AxisFactor, Origin, is_uniform, origin_at, sizes_of, varying_rank
 from .refinements import REFINEMENTS, alike, new_axis
 
 _KEEPS_LEAF = VIEWS | ELEMENTWISE | {"loop_item", "slice", "split", "device_put", "boundary"}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...reading.graph import Node, Value
-from ...reading.signatures import ELEMENTWISE
+from .graph import Node, Value
+from .signatures import ELEMENTWISE
 
 VIEWS = frozenset(("broadcast_in_dim", "reshape", "squeeze", "transpose"))
 # No search goes further, so that the audit's time stays linear in the depth of a model.

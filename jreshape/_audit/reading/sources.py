@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ..._core.arguments import Sizes
 from ..._core.provenance import ScopeName
 from ..._internals.stacks import USER, Frame, frames_in, line_at, package_of, running_frames
-from .report import Finding, Place, Severity
-from .statements import is_silenced
+from ..findings import Finding, Place, Severity
+from .comments import is_silenced
 
 _AUDIT, _INTERNALS = (f"{Path(__file__).parents[2] / x}{os.sep}" for x in ("_audit", "_internals"))
 

@@ -6,12 +6,12 @@ from math import prod
 from typing import NamedTuple
 
 from ...._core.arguments import Sizes
+from ...axes.factors import Axis, AxisFactor, Origin, sizes_of
+from ...axes.inference import Alignment, Side
+from ...reading.dataflow import history
 from ...reading.graph import Graph, Node
 from ...reading.reshapes import cuts, matching_runs
-from .axes import Axis, AxisFactor, Origin, sizes_of
 from .classes import AxisClasses, Role
-from .flow import history
-from .inference import Alignment, Side
 
 MOST_FACTORS = 5  # All their orders are tried.
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...reading.graph import Node
-from .flow import history, is_one_to_one
 
 
 def summed_axes(product: Node, side: int) -> Sequence[int]:
@@ -34,10 +33,10 @@ def weight_side(product: Node) -> int | None:
         return None
     if product.scope.vmaps:  # The mapped axis may be anywhere.
         inputs = [x.leaf is not None for x in (left, right)]
-        side = inputs.index(True) if sum(inputs) == 1 else None
-    else:
-        side = 1 - _side_of_first_axis(product)
-    return side if side is not None and _is_applied_one_way(product, side) else None
+        return inputs.index(True) if sum(inputs) == 1 else None
+    side = 1 - _side_of_first_axis(product)
+    weights, data = product.inputs[side], product.inputs[1 - side]
+    return side if weights.leaf is not None and weights.leaf is not data.leaf else None
 
 
 def _side_of_first_axis(product: Node) -> int:
@@ -45,17 +44,3 @@ def _side_of_first_axis(product: Node) -> int:
     users = (x for x in product.output.users if x.name == "transpose" and x.site == product.site)
     first = next((x.params["permutation"][0] for x in users), 0)
     return int(first >= len(product.inputs[0].shape) - len(summed_axes(product, 0)))
-
-
-def _is_applied_one_way(product: Node, side: int) -> bool:
-    """In linear algebra, and with the nodes of a graph, one matrix is summed along either axis."""
-    weights, other = product.inputs[side], product.inputs[1 - side]
-    if weights.leaf is None or weights.leaf is other.leaf:
-        return False
-    summed = [weights.axes[axis] for axis in summed_axes(product, side)]
-    return all(
-        [view.axes[axis] for axis in summed_axes(user, user.inputs.index(view))] == summed
-        for view in history(weights, is_one_to_one)
-        for user in view.users
-        if user.name == "dot_general"
-    )

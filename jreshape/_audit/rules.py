@@ -1,16 +1,20 @@
-"""Names of rules that do not exist, in ignore comments and in settings."""
+"""The names of the rules, and a warning for an ignore comment that names none of them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from ..lints import RETIRED, RULES
-from ..reading.graph import Graph
-from .report import Finding
-from .sources import USER, author_of
-from .statements import EVERY_RULE, statements_with_ignores
+from .findings import Finding
+from .lints import LINTS
+from .reading.comments import EVERY_RULE, statements_with_ignores
+from .reading.graph import Graph
+from .reading.sources import USER, author_of
 
+NAME_MISMATCH = "name-mismatch"
+RULES = (NAME_MISMATCH, *LINTS)
 _RULE = "unknown-rule"
-KNOWN_RULES = (*RULES, _RULE, *RETIRED)
+# Comments, settings and baselines that were written for an earlier release may still name these.
+_RETIRED = ("guessed-batch", "reshape-across-examples", "flat-index")
+KNOWN_RULES = (*RULES, _RULE, *_RETIRED)
 
 
 def unknown(kind: str, name: str, known: Iterable[str] = RULES) -> str:

@@ -1,22 +1,28 @@
 """What the checker and the lints yield, before it becomes a finding."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from ..._core.arguments import Sizes
-from ..reading.graph import Node, Value
-from ..reporting.report import Finding, Severity
-from ..reporting.sources import finding_at
-from .statements import NameStatement
+from .._core.arguments import Sizes
+from .findings import Finding, Severity
+from .reading.graph import Node, Value
+from .reading.sources import Site, finding_at
+
+
+class Located(Protocol):
+    """A node of the graph, or a statement of names."""
+
+    @property
+    def site(self) -> Site: ...
 
 
 class Problem(NamedTuple):
     """`other` is what disagrees with `at`, and `note` says how."""
 
-    at: Node | NameStatement
+    at: Located
     shapes: tuple[Sizes, ...]
     cause: str
     fix: str
-    other: Node | NameStatement | None = None
+    other: Located | None = None
     note: str = ""
     severity: Severity = "warning"
 

@@ -12,10 +12,10 @@ from itertools import chain, groupby, product
 from math import prod
 from typing import NamedTuple
 
+from ...axes.factors import Axis, AxisFactor, is_promoted, is_uniform, sizes_of, varying_rank
+from ...axes.inference import Alignment
 from ...reading.graph import Graph, Node, Value
 from ...reading.signatures import ELEMENTWISE
-from .axes import Axis, AxisFactor, is_promoted, is_uniform, sizes_of, varying_rank
-from .inference import Alignment
 from .weights import summed_axes, weight_side
 
 

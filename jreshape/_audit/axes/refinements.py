@@ -3,11 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...reading.graph import Input, Node
-from ...reading.reshapes import matching_runs
-from ...reading.signatures import REDUCTIONS, SCATTERS
-from .axes import Axis, AxisFactor, Origin, is_iota, is_uniform, regrouped, sizes_of, varying_rank
-from .flow import history, is_one_to_one, made_by
+from ..reading.dataflow import history, is_one_to_one, made_by
+from ..reading.graph import Input, Node
+from ..reading.reshapes import matching_runs
+from ..reading.signatures import REDUCTIONS, SCATTERS
+from .factors import (
+    Axis,
+    AxisFactor,
+    Origin,
+    is_iota,
+    is_uniform,
+    regrouped,
+    sizes_of,
+    varying_rank,
+)
 
 
 def new_axis(size: int, node: Node) -> Axis:
@@ -54,18 +63,6 @@ def _reshape(node: Node) -> None:
         for position, axis in zip(after, dealt, strict=True):
             axes[position] = axis
     result.axes = tuple(axes)
-
-
-def _transpose(node: Node) -> None:
-    """Turning a column into a row, or a row into a column, is deliberate."""
-    if node.params["permutation"][-1] != len(node.output.shape) - 1 and 1 in node.output.shape:
-        node.output.axes = tuple(
-            (AxisFactor(1, Origin.SHAPED, node),)
-            if x.size == 1 and x.origin == Origin.GIVEN
-            else axis
-            for axis in node.output.axes
-            for x in axis[:1]
-        )
 
 
 def _with_major(factor: AxisFactor, axis: Axis) -> Axis:
@@ -178,7 +175,6 @@ def _overwritten(node: Node) -> None:
 REFINEMENTS: dict[str, Callable[[Node], None]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
-    "transpose": _transpose,
     "tile": _tile,
     "concatenate": _concatenate,
     "dot_general": _contraction,

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from enum import Flag, auto
 
+from ...axes.factors import is_uniform
+from ...reading.dataflow import Positions, Use, history, is_pointwise, uses
 from ...reading.graph import Graph, Value
 from ...reading.signatures import ELEMENTWISE, INEQUALITIES
-from .axes import is_uniform
-from .flow import Positions, Use, history, is_pointwise, uses
 
 
 class Usage(Flag):

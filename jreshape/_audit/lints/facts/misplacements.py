@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...axes.factors import is_promoted, is_uniform
+from ...axes.inference import Alignment, Side
+from ...reading.dataflow import history, is_one_to_one, made_by, takes_diagonal, uses
 from ...reading.graph import Node, Value
 from ...reading.signatures import REDUCTIONS
-from .axes import is_promoted, is_uniform
 from .classes import AxisClasses, Role
-from .flow import history, is_one_to_one, made_by, takes_diagonal, uses
-from .inference import Alignment, Side
 
 
 class Misplacement(NamedTuple):
