@@ -4,6 +4,7 @@ Each question has three answers: yes, no, or a ShapeError naming the constraint 
 """
 
 import re
+import sys
 from collections.abc import Iterable
 from math import gcd, isqrt, prod
 from typing import Any
@@ -13,7 +14,10 @@ from .polynomials import constant_value
 
 
 def is_symbolic(size: object) -> bool:
-    return hasattr(type(size), "dimension_as_value") and hasattr(size, "scope")
+    if type(size) is int:
+        return False
+    export = sys.modules.get("jax.export")  # this package imports only the standard library
+    return export is not None and export.is_symbolic_dim(size)
 
 
 def surely_less(left: int, right: int) -> bool:

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import find_top_trace
 from numpy.typing import NDArray
 
 from .._core.errors import ShapeError
+from .._internals.staging import is_eager as is_eager
+from .._internals.tracers import is_tracer as is_tracer
 
 NumPyArray: TypeAlias = NDArray[Any]
 Array: TypeAlias = jax.Array | NumPyArray
@@ -66,12 +67,3 @@ def with_moved_mask(
     move_mask: Callable[[NumPyArray], NumPyArray],
 ) -> NumPyArray:
     return np.ma.masked_array(move_data(np.ma.getdata(x)), move_mask(np.ma.getmaskarray(x)))
-
-
-with jax.core.eval_context():
-    _EAGER_TRACE = type(find_top_trace(()))
-
-
-def is_eager() -> bool:
-    """False under any JAX transformation, even for a constant that it closes over."""
-    return type(find_top_trace(())) is _EAGER_TRACE

@@ -35,7 +35,7 @@ class Executable(Generic[_Result]):
 
     def _forget(self) -> None:
         def jreshape(*arguments: object) -> _Result:  # JAX's logs and profiles show this name
-            if not is_eager():  # JAX traces just before it compiles, unless jit is disabled
+            if not is_eager(arguments):  # unless jit is disabled, a compilation follows
                 self._make_room()
             return self._function(*arguments)
 

@@ -2,9 +2,9 @@
 
 import jax
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from .._core.arguments import Sizes
+from .._internals.staging import without_inlining
 
 _reshape = jax.jit(lax.reshape, static_argnums=1)
 
@@ -15,7 +15,7 @@ def fenced_reshape(x: jax.Array, shape: Sizes) -> jax.Array:
     It is a call that may not be inlined, and copies nothing. An optimization barrier would not do:
     on the CPU, jax 0.10 drops it before it fuses.
     """
-    with set_xla_metadata(inlineable="false"):
+    with without_inlining():
         return _reshape(x, shape)
 
 

@@ -101,7 +101,7 @@ def onto_mesh(x: Any, out_sharding: OutSharding) -> Any:
     if not isinstance(out_sharding, NamedSharding) or not isinstance(x, jax.Array):
         return x
     mesh = out_sharding.mesh
-    if not is_eager() or isinstance(mesh, AbstractMesh) or getattr(x.sharding, "mesh", 0) == mesh:
+    if not is_eager(x) or isinstance(mesh, AbstractMesh) or getattr(x.sharding, "mesh", 0) == mesh:
         return x
     return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
 
@@ -181,7 +181,7 @@ def sharded_alike(
     # An eager array that is on no mesh cannot be resharded, and JAX takes it as it is.
     return [
         jax.sharding.reshard(x, laid_out(on_mesh, homes, own))
-        if own and (explicit_sharding(x) or not is_eager())
+        if own and (explicit_sharding(x) or not is_eager(arrays))
         else x
         for x, own in zip(arrays, labels, strict=True)
     ]

@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 
 import jax
 
+from .._internals.staging import is_in_kernel
+
 # JAX makes this part of its cache keys, so a trace from one side is never reused on the other.
 _plain = jax.make_user_context(default_value=False)
 
@@ -14,6 +16,7 @@ def plain() -> AbstractContextManager[None]:
     It is for tools that know only the common primitives, such as jax2onnx and `jet`, and for
     comparing a faster form with the plain one. Only a check of run-time values keeps its own
     primitive: `on_error="mask"` leaves it out of `reshape_dynamic`, and `dtype=` out of `pack`.
+    The body of a Pallas kernel is always traced as if it were in this block.
 
     >>> with jrs.plain():
     ...     jrs.reduce(jnp.ones((4, 6)), "h (w 2) -> h w", "max").shape
@@ -24,4 +27,10 @@ def plain() -> AbstractContextManager[None]:
 
 
 def is_plain() -> bool:
-    return bool(_plain.value)
+    """Pallas cannot lower the fast paths. A plain program is right anywhere: if unsure, yes."""
+    return bool(_plain.value) or is_in_kernel(if_unknown=True)
+
+
+def allows_own_primitives() -> bool:
+    """Whether a layer's guard may enter the jaxpr. It prevents wrong results: if unsure, yes."""
+    return not (_plain.value or is_in_kernel(if_unknown=False))

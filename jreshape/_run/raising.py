@@ -13,12 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, subjaxprs
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
 from .._core.errors import ShapeError
-from .._internals.callbacks import device_count, program_being_lowered, raise_only_from_results
+from .._internals.callbacks import deferred_callback, raise_only_from_results
 from .placement import mesh_of, place
 
 Explain = Callable[..., NoReturn]
@@ -96,68 +94,34 @@ def _call_host(passed: jax.Array, explain: Explain, vectors: list[list[jax.Array
         except ShapeError as error:
             raise ShapeError(f"{error}\n{_FOUND_AT_RUN_TIME}") from None
 
-    return _raise_p.bind(passed, *scalars, on_host=on_host)
-
-
-def _run_eagerly(passed: Any, *scalars: Any, on_host: Callable[..., None]) -> Any:
-    on_host(*scalars)
-    return passed
-
-
-def _lower(context: Any, *operands: Any, on_host: Callable[..., None]) -> Any:
-    # Only now are the enclosing control flow and the number of devices known.
-    _refuse_divergence(program_being_lowered())
-    raise_only_from_results(_FOUND_AT_RUN_TIME)
-    call = partial(_call_from_every_device, on_host, device_count(context))
-    return mlir.lower_fun(call, multiple_results=False)(context, *operands)
-
-
-def _refuse_divergence(jaxpr: Jaxpr, maps: tuple[JaxprEqn, ...] = ()) -> None:
-    """Refuse a check under control flow that the devices of `maps` may take differently."""
-    for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        is_own_cond = any(e.primitive is _raise_p for branch in inner for e in branch.eqns)
-        if not is_own_cond and _may_diverge(equation, maps) and any(map(_has_check, inner)):
-            raise ShapeError(
-                "reshape_dynamic or unpack is in a cond or while_loop that only some devices of a "
-                "shard_map may enter, and to raise for a bad value it needs them all. Call it "
-                'before the branch, or pass on_error="mask" to reshape_dynamic and check .valid, '
-                "or dtype= to pack. If all devices take one branch, show that with check_vma=True "
-                "and a predicate that does not vary."
-            )
-        for body in inner:
-            is_map = equation.primitive.name == "shard_map"
-            _refuse_divergence(body, (*maps, equation) if is_map else maps)
-
-
-def _may_diverge(equation: JaxprEqn, maps: tuple[JaxprEqn, ...]) -> bool:
-    if not maps or equation.primitive.name not in ("cond", "while"):
-        return False
-    if not all(enclosing.params["check_vma"] for enclosing in maps):
-        return maps[-1].params["mesh"].size > 1
-    is_cond = equation.primitive.name == "cond"
-    predicate: Any = (
-        equation.invars[0] if is_cond else equation.params["cond_jaxpr"].jaxpr.outvars[0]
-    )
-    sizes = maps[-1].params["mesh"].shape
-    return any(sizes[name] > 1 for name in predicate.aval.manual_axis_type.varying)
-
-
-def _has_check(jaxpr: Jaxpr) -> bool:
-    return any(e.primitive is _raise_p for e in jaxpr.eqns) or any(
-        map(_has_check, subjaxprs(jaxpr))
-    )
+    # Written directly, the callback's effect would slow every call of the user's jitted function.
+    return deferred_callback(_call_from_every_device)(passed, *scalars, on_host=on_host)
 
 
 def _call_from_every_device(
-    on_host: Callable[..., None], count: int, *operands: jax.Array
+    *operands: jax.Array,
+    on_host: Callable[..., None],
+    device_count: int = 1,
+    may_diverge: bool = False,
 ) -> jax.Array:
+    if may_diverge:
+        raise ShapeError(
+            "reshape_dynamic or unpack is in a cond or while_loop that only some devices of a "
+            "shard_map may enter, and to raise for a bad value it needs them all. Call it "
+            'before the branch, or pass on_error="mask" to reshape_dynamic and check .valid, '
+            "or dtype= to pack. If all devices take one branch, show that with check_vma=True "
+            "and a predicate that does not vary."
+        )
     mesh = mesh_of(*operands)
-    if mesh.empty and count > 1:
-        mesh = AbstractMesh((count,), ("devices",), (AxisType.Auto,))
+    if mesh.empty and device_count > 1:
+        mesh = AbstractMesh((device_count,), ("devices",), (AxisType.Auto,))
+
+    def report(*scalars: Any) -> None:
+        raise_only_from_results(_FOUND_AT_RUN_TIME)
+        on_host(*scalars)
 
     def on_one_device(passed: jax.Array, *scalars: jax.Array) -> jax.Array:
-        jax.debug.callback(on_host, *scalars)
+        jax.debug.callback(report, *scalars)
         if mesh.empty:
             return passed
 
@@ -172,11 +136,3 @@ def _call_from_every_device(
         spread = partial(jax.shard_map, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
         return spread(on_one_device, axis_names=others, check_vma=False)(*operands)
     return on_one_device(*operands)
-
-
-# This primitive becomes a `jax.debug.callback` only when it is lowered. Written directly, the
-# callback's effect would take every call of the user's function off jit's fast path.
-_raise_p = Primitive("jreshape_raise")
-_raise_p.def_impl(_run_eagerly)
-_raise_p.def_abstract_eval(lambda passed, *scalars, on_host: passed)
-mlir.register_lowering(_raise_p, _lower, cacheable=False)

@@ -45,7 +45,7 @@ class Runner:
             x = to_jax(x)
         if not self._is_compilable:
             return run_jax(self.program, x)
-        if is_eager():
+        if is_eager(x):
             return self._compiled(x)
         if self._has_many_primitives and not is_staged():
             return self._transformed(x)

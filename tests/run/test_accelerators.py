@@ -109,7 +109,7 @@ EVERYTHING = (
 @pytest.fixture(autouse=True)
 def no_callback(monkeypatch):
     """JAX lowers a callback, which reports a bad run-time shape, only where it has the device."""
-    monkeypatch.setattr(raising, "_call_from_every_device", lambda *arguments: arguments[2])
+    monkeypatch.setattr(raising, "_call_from_every_device", lambda passed, *_, **__: passed)
 
 
 def test_no_verb_or_layer_is_left_out():

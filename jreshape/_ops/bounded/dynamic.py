@@ -9,7 +9,7 @@ import numpy as np
 from ..._core.arguments import Sizes, as_choice
 from ..._core.errors import ShapeError
 from ..._core.symbolic import is_symbolic
-from ..._run.arrays import Array, NumPyArray, is_eager, to_jax
+from ..._run.arrays import Array, NumPyArray, is_eager, is_tracer, to_jax
 from ..._run.placement import OutSharding, as_sharding, explicit_sharding, onto_mesh
 from ..inputs.host_arrays import is_traced, to_host
 from ..inputs.operands import as_array
@@ -185,7 +185,7 @@ def _reshape_exactly(x: Any, shape: Any, out_sharding: OutSharding) -> Array:
             "while tracing: close over it, or pass a tuple with jax.jit(static_argnames=...)."
         )
     if isinstance(x, Bounded):
-        if not is_eager():
+        if not is_eager(x):
             raise ShapeError("a Bounded input needs bound=... for the output too.")
         x = _as_bounded(x).unpad()
     return reshape(x, known_sizes(shape), out_sharding=out_sharding)
@@ -253,7 +253,7 @@ def _known_source_dims(source: Bounded) -> Sizes | None:
 
 def _stated_sizes(shape: Any, rank: int) -> list[int | None]:
     """Each size that a shape gives outright, and None for one that is traced or is -1."""
-    if isinstance(shape, jax.core.Tracer):
+    if is_tracer(shape):
         return [None] * rank
     entries = shape if is_traced(shape) else known_entries(shape)
     sizes = [None if is_traced(entry) else known_entries([entry])[0] for entry in entries]

@@ -13,7 +13,7 @@ from ..._core.arguments import MAX_RANK, Sizes, as_shape
 from ..._core.errors import ShapeError, error_context
 from ..._core.inference import check_wildcard, solve
 from ..._core.symbolic import is_symbolic
-from ..._run.arrays import Array
+from ..._run.arrays import Array, is_tracer
 from ..inputs.host_arrays import is_traced, to_host
 from .bounds import MAX_ELEMENTS, OpenBound, check_inside
 
@@ -65,7 +65,7 @@ def known_dims(source: Sizes | None, shape: Any, bound: OpenBound) -> Sizes:
 def as_tensor(shape: Any) -> Array:
     """A tensor for `traced_dims`. A known size past int32 becomes -2, which is invalid."""
     tensor: Array
-    if isinstance(shape, jax.core.Tracer):
+    if is_tracer(shape):
         tensor = shape
     elif is_traced(shape):
         with jax.numpy_dtype_promotion("standard"):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..._core.errors import ShapeError
-from ..._run.arrays import NumPyArray, refuse_masked
+from ..._run.arrays import NumPyArray, is_tracer, refuse_masked
 from .promotion import check_nothing_is_lost, common_dtype
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -19,7 +19,7 @@ def is_traced(value: object) -> bool:
     """Whether a value, or any entry of a list or tuple, is a tracer."""
     if isinstance(value, (list, tuple)):
         return any(map(is_traced, value))
-    return isinstance(value, jax.core.Tracer)
+    return is_tracer(value)
 
 
 def is_list_of_numbers(value: object) -> bool:
@@ -58,7 +58,7 @@ def in_one_dtype(arrays: Sequence[NumPyArray]) -> list[NumPyArray]:
 
 
 def _fetched(x: jax.Array) -> NumPyArray:
-    if isinstance(x, jax.core.Tracer):
+    if is_tracer(x):
         raise ShapeError(
             "this works on the host, and the array is traced. Under jit, use "
             "jrs.reshape_dynamic(x, x.shape, bound=...)."
@@ -67,9 +67,13 @@ def _fetched(x: jax.Array) -> NumPyArray:
         raise ShapeError("this works on the host, so it takes jax.random.key_data(keys).")
     if x.is_fully_addressable or x.is_fully_replicated:
         return np.asarray(x)
-    from jax.experimental.multihost_utils import process_allgather  # slow to import
+    assert isinstance(x.sharding, jax.NamedSharding)  # no other kind spans several processes
+    everywhere = x.sharding.update(spec=jax.P())
+    return np.asarray(jax.jit(_identity, out_shardings=everywhere)(x))
 
-    return np.asarray(process_allgather(x, tiled=True))
+
+def _identity(x: jax.Array) -> jax.Array:
+    return x
 
 
 def _stacked(items: Sequence[Any]) -> NumPyArray:

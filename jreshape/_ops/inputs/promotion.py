@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._core.errors import ShapeError
-from ..._run.arrays import Array, namespace
+from ..._run.arrays import Array, is_tracer, namespace
 from ..._run.dtypes import DType
 
 
@@ -62,7 +62,7 @@ def _values_of(source: object, traced: Array) -> Array:
 
 
 def is_known(x: Array) -> bool:
-    return not isinstance(x, jax.core.Tracer)
+    return not is_tracer(x)
 
 
 def fits(x: Array, dtype: DType, may_round: bool = False) -> bool:

@@ -11,7 +11,7 @@ from ..._core.arguments import ShapeLike, Sizes, as_choice, as_integer, as_shape
 from ..._core.errors import ShapeError
 from ..._core.inference import check_wildcard, split_batch_axes
 from ..._core.symbolic import same_shape
-from ..._run.arrays import Array
+from ..._run.arrays import Array, is_tracer
 from ..._run.placement import OutSharding
 from ..inputs.signatures import array_method
 from ..inputs.trees import map_arrays
@@ -72,7 +72,7 @@ class ExampleLayer(Layer):
         batch_dims = self._stated_batch_dims(x.shape)
         if batch_dims is None:
             batch_dims = 1
-            if isinstance(x, jax.core.Tracer) and self._fits(x.shape, 0):
+            if is_tracer(x) and self._fits(x.shape, 0):
                 x = unless_mapped(x, self._guess(x.shape))
         return self._plan(x.shape, batch_dims)._run(x)
 

@@ -54,7 +54,7 @@ class BackwardRule:
         if namespace(g, x) is jax.numpy or out_sharding is not None:
             g = onto_mesh(to_jax(g), out_sharding)
             x = None if x is None else onto_mesh(to_jax(x), out_sharding)
-            if is_eager():
+            if is_eager(g, x):
                 return self._compiled(g, x, out_sharding)
         return _gradient(self._verbs, self._steps, g, x, out_sharding)
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..._core.errors import ShapeError, error_context
 from ..._core.steps import Placement
-from ..._run import host
 from ..._run.arrays import Array, NumPyArray, is_eager
 from .plan import Plan
 
@@ -18,7 +17,7 @@ def run_as_copy(plan: Plan, x: Array) -> Array:
     if isinstance(result, np.ndarray):
         return result.copy() if np.may_share_memory(result, x) else result
     # An executable returns a buffer of its own. JAX's primitives may hand their operand back.
-    was_compiled = is_eager() and not jax.config.values["jax_disable_jit"]
+    was_compiled = is_eager(x) and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     return result if was_compiled else jnp.copy(result)
 
 
@@ -33,7 +32,7 @@ def run_as_view(plan: Plan, x: Array) -> Array:
         if plan.moves_data:
             raise ShapeError("data must move, because JAX arrays are row-major.")
         # Under a transformation there is no buffer yet, and XLA decides what is shared.
-        return _jax_view(plan, x) if is_eager() else plan._run(x)
+        return _jax_view(plan, x) if is_eager(x) else plan._run(x)
 
 
 def _numpy_view(plan: Plan, x: NumPyArray) -> Array:
@@ -56,7 +55,13 @@ def _jax_view(plan: Plan, x: jax.Array) -> jax.Array:
     placement = x.sharding if x.committed else None
     if isinstance(placement, jax.NamedSharding):
         placement = jax.eval_shape(plan._run, x).sharding.update(mesh=placement.mesh)
-    result = host.adopt(host.borrow(x).reshape(plan.output_shape), device, placement)
-    if result.unsafe_buffer_pointer() != x.unsafe_buffer_pointer():
+    # On the CPU, JAX and NumPy use each other's buffers. Nothing is transferred.
+    with jax.transfer_guard("allow"), jax.default_device(device):
+        buffer = np.asarray(x)
+        result: jax.Array = jax.device_put(
+            buffer.reshape(plan.output_shape), placement, may_alias=True
+        )
+        is_shared = np.may_share_memory(np.asarray(result), buffer)
+    if not is_shared:
         raise ShapeError(f"JAX cannot share a buffer of dtype {x.dtype} in this memory layout.")
     return result

@@ -54,12 +54,16 @@ class ApplyRunner:
         given = operands
         if self.pattern.has_brackets or self._sharding is not None or namespace(*operands) is jnp:
             operands = [_in_jax(x, self._sharding) for x in operands]
-        if id(fn) in _jax_functions() and is_eager() and _can_be_traced(operands):
+        if id(fn) in _jax_functions() and is_eager(operands) and _can_be_traced(operands):
             if id(fn) not in self._compiled:
                 self._compiled[id(fn)] = Executable(lambda arrays: self._run(fn, arrays)[0])
             with suppress(TypeError, ValueError):  # It may need the values, as `jnp.repeat` does.
                 return self._compiled[id(fn)](operands)
-        if len(self.pattern.levels) > 1 and is_eager() and all(map(_is_on_no_mesh, operands)):
+        if (
+            len(self.pattern.levels) > 1
+            and is_eager(operands)
+            and all(map(_is_on_no_mesh, operands))
+        ):
             return self._merged._run(fn, operands)[0]
         with self._mesh_context(operands):
             results, after = self._run(fn, operands)
@@ -69,7 +73,11 @@ class ApplyRunner:
 
     def _mesh_context(self, operands: Sequence[Any]) -> AbstractContextManager[object]:
         """Eagerly, jax 0.10 moves data inside `fn` only on the current mesh."""
-        if self._sharding is None or not is_eager() or not jax.sharding.get_abstract_mesh().empty:
+        if (
+            self._sharding is None
+            or not is_eager(operands)
+            or not jax.sharding.get_abstract_mesh().empty
+        ):
             return nullcontext()
         meshes = (x.sharding.mesh for x in operands if explicit_sharding(x))
         return jax.set_mesh(mesh) if (mesh := next(meshes, None)) else nullcontext()

@@ -56,7 +56,7 @@ class MultiArrayRunner:
         arrays = list(map(to_jax, operands))
         if self._sharding is not None:
             arrays = [onto_mesh(x, self._sharding) for x in arrays]
-        results = self._compiled(arrays) if is_eager() else self._in_jax(arrays)
+        results = self._compiled(arrays) if is_eager(arrays) else self._in_jax(arrays)
         if listeners:
             state_names_of(self._before, operands, self._after, results)
         return results

@@ -31,7 +31,7 @@ class StepsRunner:
             return x
         if type(x) is np.ndarray and self._numpy_shape:
             return x.reshape(self._numpy_shape)
-        if isinstance(x, jax.Array) and not is_eager():
+        if isinstance(x, jax.Array) and not is_eager(x):
             return run_jax(self._program, x)
         return self._runner(x)
 
