@@ -1,11 +1,12 @@
-"""The audit's time over that of `jax.make_jaxpr`, for a ViT of 12 and of 120 layers."""
+"""The audit's CPU time over that of `jax.make_jaxpr`, for a ViT of 12 and of 120 layers."""
 
 import sys
+import time
 from pathlib import Path
 
 import jax
 from flax import nnx
-from harness import duration, main, race, show
+from harness import duration, main, show, take_turns
 
 import jreshape as jrs
 
@@ -20,19 +21,24 @@ PROGRAMS = {
 }
 
 
+def cpu_time(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
 def measure(name, depth):
     model = nnx.eval_shape(lambda: ViT(**SIZES, depth=depth, rngs=nnx.Rngs(0)))
     program, named = PROGRAMS[name], jrs.named(IMAGES, "b h w c")
     report = jrs.audit(program, model, named)
-    times = race(
-        {
-            # A new function each time, or make_jaxpr would find its last trace in a cache.
-            "trace": lambda: jax.make_jaxpr(lambda *args: program(*args))(model, IMAGES),
-            "audit": lambda: jrs.audit(program, model, named),
-            "mixing": lambda: report.mixing("b"),
-        },
-        rounds=5 if name == "forward" else 3,
-    )
+    contenders = {
+        # A new function each time, or make_jaxpr would find its last trace in a cache.
+        "trace": lambda: jax.make_jaxpr(lambda *args: program(*args))(model, IMAGES),
+        "audit": lambda: jrs.audit(program, model, named),
+        "mixing": lambda: report.mixing("b"),
+    }
+    rounds = 5 if name == "forward" else 3
+    times = take_turns(contenders, rounds, lambda contender: cpu_time(contenders[contender]))
     return name, depth, *map(duration, times.values()), times["audit"] / times["trace"]
 
 

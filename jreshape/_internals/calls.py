@@ -1,33 +1,23 @@
 """Observing Python calls, with `sys.monitoring` or, on Python 3.11, a profile hook.
 
-Both leave the observed functions as they are. Private to CPython here: a finished frame refers to
-its function, and on 3.11 a frame's `f_locals` is a dict that lives as long as the frame.
+Both leave the observed functions as they are. Two details of CPython are used: a finished frame
+refers to its function, and on 3.11 a frame's `f_locals` is written back when the hook returns.
 """
 
+import ctypes
 import gc
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import Enum, auto
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 
-class Interest(Enum):
-    NONE = auto()
-    CALLS = auto()
-    MAY_SKIP = (
-        auto()
-    )  # Of no interest, and `CallObserver.skips` may rule out all that it calls too.
-
-
 class CallObserver(Protocol):
-    def interest_in(self, frame: FrameType) -> Interest:
-        """Asked once for each code object, for all observers."""
-
-    def skips(self, frame: FrameType) -> bool: ...
+    def wants(self, frame: FrameType) -> bool:
+        """Whether to report the calls of this frame's code. The answer is kept for all threads."""
 
     def called(self, frame: FrameType) -> None: ...
 
@@ -39,8 +29,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-# By identity, since hashing a code object takes long.
-_interests: dict[int, Interest] = {}
+# The keys are the ids of code objects, which are slow to hash.
+_wanted: dict[int, bool] = {}
 _references: dict[int, weakref.ref[CodeType]] = {}
 
 
@@ -50,7 +40,7 @@ def current_observer() -> CallObserver | None:
 
 @contextmanager
 def observing_calls(observer: CallObserver) -> Iterator[None]:
-    """Tell `observer`, and no outer one, of the calls in this thread."""
+    """Report the calls in this thread to `observer`, and not to any outer observer."""
     outer, _thread.observer = _thread.observer, observer
     try:
         with _hook():
@@ -59,30 +49,58 @@ def observing_calls(observer: CallObserver) -> Iterator[None]:
         _thread.observer = outer
 
 
-def set_interest(code: CodeType, interest: Interest) -> Interest:
+def set_wanted(code: CodeType, is_wanted: bool) -> bool:
     def forget(_: object, key: int = id(code)) -> None:
-        _interests.pop(key, None)
+        _wanted.pop(key, None)
         _references.pop(key, None)
 
-    _interests[id(code)], _references[id(code)] = interest, weakref.ref(code, forget)
-    return interest
+    _wanted[id(code)], _references[id(code)] = is_wanted, weakref.ref(code, forget)
+    return is_wanted
 
 
 def function_of(finished: FrameType) -> FunctionType | None:
-    """The function that a frame ran. A running frame does not tell."""
+    """The function that a frame ran. It cannot be found while the frame is still running."""
     functions = (x for x in gc.get_referents(finished) if type(x) is FunctionType)
     return next((x for x in functions if x.__code__ is finished.f_code), None)
 
 
-def _interest(frame: FrameType, observer: CallObserver) -> Interest:
-    code = frame.f_code
-    return _interests.get(id(code)) or set_interest(code, observer.interest_in(frame))
+def _is_wanted(frame: FrameType, observer: CallObserver) -> bool:
+    return _wanted.get(id(frame.f_code)) or set_wanted(frame.f_code, observer.wants(frame))
+
+
+class _Probe:
+    is_called = False
+
+    def wants(self, frame: FrameType) -> bool:
+        return True
+
+    def called(self, frame: FrameType) -> None:
+        self.is_called = True
+
+    def returned(self, frame: FrameType, result: object) -> None:
+        pass
+
+
+def _probed() -> None:
+    pass
+
+
+set_wanted(_probed.__code__, True)
+
+
+def are_calls_reported() -> bool:
+    """Python reports no calls at a debugger's prompt, and 3.11 none while a profiler runs."""
+    probe = _Probe()
+    outer, _thread.observer = _thread.observer, probe
+    _probed()
+    _thread.observer = outer
+    return probe.is_called
 
 
 if sys.version_info >= (3, 12):
     _EVENTS = sys.monitoring.events
     _lock = threading.RLock()
-    _users: list[int] = []  # The tool's number, once for each block that is open.
+    _users: list[int] = []  # The tool's id, once for each open `observing_calls` block.
     _returning: dict[int, CodeType] = {}
 
     @contextmanager
@@ -116,11 +134,11 @@ if sys.version_info >= (3, 12):
         sys.monitoring.free_tool_id(tool)
 
     def _on_start(code: CodeType, offset: int) -> object:
-        if _interests.get(id(code), Interest.CALLS) is not Interest.CALLS:
+        if _wanted.get(id(code)) is False:
             return sys.monitoring.DISABLE
         if observer := _thread.observer:
             frame = sys._getframe(1)
-            if _interest(frame, observer) is not Interest.CALLS:
+            if not _is_wanted(frame, observer):
                 return sys.monitoring.DISABLE
             await_return(frame)
             observer.called(frame)
@@ -131,20 +149,24 @@ if sys.version_info >= (3, 12):
             observer.returned(sys._getframe(1), result)
 
     def await_return(frame: FrameType) -> None:
-        """Have the observer told when `frame` returns."""
+        """Report it to the observer when `frame` returns."""
         if id(frame.f_code) not in _returning:
             _returning[id(frame.f_code)] = frame.f_code
             sys.monitoring.set_local_events(_users[0], frame.f_code, _EVENTS.PY_RETURN)
 
-    def stop_skipping() -> None:
-        """Nothing is skipped here, since a call of no interest costs nothing."""
+    def variables_of(frame: FrameType) -> dict[str, Any]:
+        """A copy of the frame's local variables."""
+        return dict(frame.f_locals)
 
 else:
     _awaited: set[int] = set()
+    _write_back = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(
+        ("PyFrame_LocalsToFast", ctypes.pythonapi)
+    )
 
     @contextmanager
     def _hook() -> Iterator[None]:
-        if sys.getprofile() is not None:  # It is an outer block's, or a profiler that must go on.
+        if sys.getprofile() is not None:  # An outer block set it, or the user's profiler did.
             yield
             return
         sys.setprofile(_profile)
@@ -158,37 +180,33 @@ else:
         frame: FrameType,
         event: str,
         result: Any,
-        known: Callable[[int], Interest | None] = _interests.get,
-        none: Interest = Interest.NONE,
+        wanted: Callable[[int], bool | None] = _wanted.get,  # A local name is quicker to look up.
     ) -> None:
         if event == "call":
-            if known(id(frame.f_code)) is not none and (observer := _thread.observer):
-                interest = _interest(frame, observer)
-                if interest is Interest.CALLS:
-                    await_return(frame)
-                    observer.called(frame)
-                elif interest is Interest.MAY_SKIP and observer.skips(frame):
-                    frame.f_locals["<jreshape>"] = _Pause()
+            if wanted(id(frame.f_code)) is False:
+                return
+            if (observer := _thread.observer) and _is_wanted(frame, observer):
+                _awaited.add(id(frame))
+                observer.called(frame)
         elif event == "return" and id(frame) in _awaited:
             _awaited.discard(id(frame))
             if observer := _thread.observer:
                 observer.returned(frame, result)
 
-    class _Pause:
-        """Switches the hook off while it lives. A profile hook halves the speed of Python."""
-
-        def __init__(self) -> None:
-            sys.setprofile(None)
-
-        def __del__(self) -> None:
-            stop_skipping()
-
-    def stop_skipping() -> None:
-        """A skip ends with its frame, which an exception that someone keeps may keep alive."""
-        if _thread.observer is not None and sys.getprofile() is None:
-            sys.setprofile(_profile)
-
     def await_return(frame: FrameType) -> None:
-        """Have the observer told when `frame` returns."""
+        """Report it to the observer when `frame` returns."""
         if sys.getprofile() is _profile:
             _awaited.add(id(frame))
+
+    def variables_of(frame: FrameType) -> dict[str, Any]:
+        """A copy of the frame's local variables.
+
+        Reading `f_locals` takes a snapshot, which Python writes back when the hook returns. That
+        would undo what another thread has written to a closure's variable in the meantime. So the
+        snapshot is emptied and written back here, which cancels the later write.
+        """
+        snapshot = frame.f_locals
+        variables = snapshot.copy()
+        snapshot.clear()
+        _write_back(frame, 0)  # With 0, a variable that the snapshot lacks keeps its value.
+        return variables

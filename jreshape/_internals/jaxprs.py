@@ -4,15 +4,18 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import config
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax._src.lax import parallel
 from jax._src.state import discharge
 from jax.extend.core import find_top_trace
+
+from .stacks import frames_in, line_at
 
 
 def operation_of(equation: Any) -> tuple[str, Any]:
@@ -69,6 +72,27 @@ def is_from_collective(equation: Any) -> bool:
     traceback = equation.source_info.traceback
     codes = traceback.raw_frames()[0] if traceback else ()
     return any(code.co_filename == parallel.__file__ for code in codes)
+
+
+def is_flip_without_axis(equation: Any) -> bool:
+    """`jnp.flip(x)` makes the same equation as a flip that lists every axis, on another line."""
+    return not _lines_of_flip_without_axis().isdisjoint(_lines_of(equation))
+
+
+@cache
+def _lines_of_flip_without_axis() -> set[tuple[str, int]]:
+    """Trace both kinds of flip, and keep the lines of JAX that only this kind runs."""
+    vector, lines = jax.ShapeDtypeStruct((2,), "float32"), []
+    for axis in (None, 0):
+        (call,) = jax.make_jaxpr(partial(jnp.flip, axis=axis))(vector).eqns
+        lines.append(_lines_of(call.params["jaxpr"].eqns[0]))
+    return lines[0] - lines[1]
+
+
+def _lines_of(equation: Any) -> set[tuple[str, int]]:
+    traceback = equation.source_info.traceback
+    frames = frames_in(traceback) if traceback else ()
+    return {(code.co_filename, line_at(code, instruction)) for code, instruction in frames}
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from jax._src import array, core
 from jax._src.numpy import array_methods
 
 from .builders import untransformed
+from .calls import variables_of
 
 _INDEXING = (array_methods._getitem, array.ArrayImpl.__getitem__)
 _SLICING = (lax.slice, lax.slice_in_dim, lax.dynamic_slice, lax.dynamic_slice_in_dim)
@@ -32,7 +33,7 @@ def caller_of(frame: FrameType) -> FrameType:
 
 def axes_left_whole(frame: FrameType, result: Any) -> tuple[tuple[int, ...], set[int]]:
     """The operand's shape in the jaxpr, and the axes that other sizes might have changed."""
-    operand, index = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:2])
+    operand, index = map(variables_of(frame).get, frame.f_code.co_varnames[:2])
     if not isinstance(operand, jax.Array):
         return (), set()
     inner, positions = untransformed(operand)

@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -156,17 +158,75 @@ unrelated = 0  # jreshape: ignore[mask]
     assert (found, other.line) == ([error, misspelt], 8)
 
 
-def test_a_whole_slice_is_remembered_with_the_trace_that_jax_reuses():
-    @jax.jit
-    def add(x, table):
-        return x + table[: len(x)]
+def with_jvp(function):
+    custom = jax.custom_jvp(function)
+    custom.defjvp(partial(jax.jvp, function))
+    return custom
 
-    def function(x: Float[jax.Array, "t d"], table: Float[jax.Array, "longest d"]):  # noqa: F722
-        return add(x, table)
+
+CALLS = {
+    "jit": lambda f: jax.jit(f),
+    "inlined jit": lambda f: jax.jit(f, inline=True),
+    "jit in a jit": lambda f: jax.jit(partial(jax.jit(f))),
+    "vjp of jit": lambda f: partial(lambda g, *x: jax.vjp(g, *x)[0], jax.jit(f)),
+    "checkpoint": lambda f: jax.checkpoint(f),
+    "custom_jvp": lambda f: with_jvp(f),
+    "cond": lambda f: partial(lax.cond, True, f, f),
+    "scan": lambda f: partial(
+        lambda body, *x: lax.scan(body, x, length=1)[0][0], lambda x, _: ((f(*x), x[1]), None)
+    ),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_whole_slice_belongs_to_each_program_that_calls_it_and_to_no_other(call):
+    sliced = CALLS[call](lambda x, table: x + table[: len(x)])
+
+    def right(x: Float[jax.Array, "t d"], table: Float[jax.Array, "longest d"]):  # noqa: F722
+        return sliced(x, table)
+
+    def wrong(x: Float[jax.Array, "t d"], table: Float[jax.Array, "longest d"]):  # noqa: F722
+        return x + table
 
     x = np.ones((7, 3), "float32")
-    for outer in (function, lambda *arrays: -function(*arrays)):
-        assert watched(partial(jax.jit(outer).trace, x, x)).findings == []
+    for function in (wrong, right, right, wrong):  # The second `right` reuses the callee's trace.
+        findings = watched(partial(jax.jit(partial(function)).trace, x, x)).findings
+        assert len(findings) == len(jrs.audit(function, x, x).findings) == (function is wrong)
+
+
+def test_a_callers_whole_slice_does_not_hide_a_finding_in_a_cached_callee():
+    @jax.jit
+    def scale(x: Float[jax.Array, "b t"], weights: Float[jax.Array, "b"]):  # noqa: F722, F821
+        return x * weights
+
+    first = jax.jit(lambda x, weights: scale(x, weights[:8]))
+    assert len(watched(partial(first.trace, COLUMN * VECTOR, VECTOR)).findings) == 1
+
+
+def test_another_threads_writes_to_a_closure_are_kept():
+    count, writes, is_done = 0, [], threading.Event()
+
+    def write():
+        nonlocal count
+        while not is_done.is_set():
+            count += 1
+            writes.append(None)
+            time.sleep(0)
+
+    def function(x: Float[jax.Array, "b"]):  # noqa: F821
+        return x, count
+
+    def trace(x):
+        for _ in range(2000):
+            function(x)
+
+    (thread := threading.Thread(target=write)).start()
+    try:
+        watched(lambda: jax.jit(trace).trace(VECTOR))
+    finally:
+        is_done.set()
+        thread.join()
+    assert count == len(writes)
 
 
 def finding_in(path, line=1, rule="outer-broadcast"):

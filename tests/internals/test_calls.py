@@ -5,7 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from jreshape._internals import builders, calls, resizing
+from jreshape._internals import builders, calls, jaxprs, resizing
 
 
 def test_a_finished_frame_refers_to_its_function():
@@ -31,14 +31,14 @@ def test_a_trace_counts_its_equations_and_has_a_variable_for_each_tracer():
     assert builders.current_builder() is None
 
 
-def test_jax_ends_a_trace_and_enters_its_own_functions_where_expected():
-    ends, closed = [], []
+def test_jax_ends_a_trace_and_binds_a_callee_where_expected():
+    ends, callees = [], []
 
     def profile(frame, event, result):
         if event == "return" and frame.f_code is builders.END_OF_TRACE:
             ends.append((builders.ending_builder(frame), result[0]))
-        elif event == "call" and frame.f_code.co_name == "cache_miss":
-            closed.append(builders.may_be_closed(frame) and builders.is_closed(frame))
+        elif event == "call" and frame.f_code is builders.BIND:
+            callees.append(builders.bound_parameters(frame).get("jaxpr"))
 
     def function(x):
         builder.append(builders.current_builder())
@@ -52,7 +52,30 @@ def test_jax_ends_a_trace_and_enters_its_own_functions_where_expected():
         sys.setprofile(before)
     assert ends[-1][0] is builder[0], "the end of a trace is no longer seen"
     assert ends[-1][1].invars == traced.jaxpr.invars
-    assert closed == [False, True], "JAX's jitted functions can no longer be told from a user's"
+    (call,) = traced.eqns
+    assert callees[-1].eqns == call.params["jaxpr"].eqns, "jit no longer passes its jaxpr to bind"
+
+
+def test_reading_a_frames_variables_undoes_no_write_to_a_closure():
+    count, seen = 0, []
+
+    def profile(frame, event, result):
+        nonlocal count
+        if event == "call" and frame.f_code is function.__code__:
+            seen.append(calls.variables_of(frame))
+            count += 1  # as another thread may, before the hook returns
+
+    def function(x):
+        return x, count
+
+    before = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        result = function("x")
+    finally:
+        sys.setprofile(before)
+    assert seen == [{"x": "x", "count": 0}]
+    assert result == ("x", 1) or sys.version_info[:2] == (3, 12), "the snapshot was written back"
 
 
 def test_a_slice_is_read_from_its_frame():
@@ -77,6 +100,6 @@ def test_a_slice_is_read_from_its_frame():
 def test_a_flip_without_an_axis_is_told_by_its_line():
     def is_bare(*axis):
         (call,) = jax.make_jaxpr(lambda x: jnp.flip(x, *axis))(jnp.zeros((2, 3))).eqns
-        return builders.is_flip_without_axis(call.params["jaxpr"].eqns[0])
+        return jaxprs.is_flip_without_axis(call.params["jaxpr"].eqns[0])
 
     assert (is_bare(), is_bare((0, 1))) == (True, False), "jnp.flip is written in a new way"

@@ -10,6 +10,7 @@ from ..._core.binding import NamedSizes, as_named_sizes, bind, ellipsis_rank, ex
 from ..._core.errors import ShapeError
 from ..._core.parsing import parse
 from ..._core.provenance import Factor, FactoredShape, NamedArrays
+from ..._internals.calls import variables_of
 
 
 class _Use(NamedTuple):
@@ -49,7 +50,8 @@ def states_names(frame: FrameType) -> bool:
 
 def names_in(frame: FrameType, result: Any) -> tuple[NamedArrays, NamedArrays]:
     """The operands and the results. There are none if jreshape cannot read the pattern."""
-    pattern, operands, results, given = _READERS[frame.f_code.co_qualname](frame.f_locals, result)
+    read = _READERS[frame.f_code.co_qualname]
+    pattern, operands, results, given = read(variables_of(frame), result)
     arrays = operands + results
     try:
         shapes = tuple(getattr(array, "shape", ()) for array in arrays)

@@ -16,7 +16,8 @@ from ..reading.sources import caller
 from .dimensions import Dim, Dimensions, Edge, Stated
 from .labels import Change, Label, contradiction, reordered
 from .recording import Recording, forget_traces
-from .statements import Call, Cuts, Kind, NameStatement, Term
+from .statements import Call, Kind, NameStatement, Term
+from .whole_slices import cuts_of
 
 _DECLARING = (Kind.DECLARATION, Kind.PARAMETERS)
 _MOST_TURNS = 4
@@ -27,7 +28,6 @@ def name_mismatches(graph: Graph | None, recorded: Recording | None) -> list[Pro
     """Those in `graph`, and in each jaxpr inside it as that was before it was transformed."""
     problems: list[Problem] = []
     outermost: list[Call] = []
-    cuts = recorded.cuts if recorded else {}
     for closed, calls in recorded.jaxprs if recorded else ():
         variables = [*closed.jaxpr.invars, *(x for eqn in closed.eqns[:1] for x in eqn.outvars)]
         if graph and variables and variables[-1] in graph.values:
@@ -37,20 +37,18 @@ def name_mismatches(graph: Graph | None, recorded: Recording | None) -> list[Pro
         is_audited = any(call.is_audited for call in calls)
         if graph and is_audited and _shapes(closed.in_avals) == _shapes(graph.arguments):
             inputs = graph.inputs  # The audited function is a jitted one.
-        found = _check(Graph(closed, inputs, calls[0].statements[0].site), calls, cuts)
+        found = _check(Graph(closed, inputs, calls[0].statements[0].site), calls)
         if found or is_audited:
             forget_traces()
         problems += found
-    if cuts:
-        forget_traces()
-    return problems + (_check(graph, outermost, cuts) if graph else [])
+    return problems + (_check(graph, outermost) if graph else [])
 
 
 def _shapes(arrays: Iterable[Any]) -> list[object]:
     return [getattr(x, "shape", ()) for x in arrays]
 
 
-def _check(graph: Graph, calls: list[Call], cuts: Cuts) -> list[Problem]:
+def _check(graph: Graph, calls: list[Call]) -> list[Problem]:
     terms = [
         Term(
             x,
@@ -70,7 +68,7 @@ def _check(graph: Graph, calls: list[Call], cuts: Cuts) -> list[Problem]:
     if not calls:
         return []
     dimensions = Dimensions(graph, dict.fromkeys(x for call in calls for x in call.statements))
-    cut = dimensions.at(cuts)
+    cut = dimensions.at(cuts_of(graph.values))
     return [problem for call in calls for problem in _Checker(dimensions, call, cut).problems()]
 
 

@@ -15,9 +15,8 @@ from jax.extend.core import ClosedJaxpr
 from ..._core import provenance
 from ..._core.provenance import NamedArrays
 from ..._internals import builders, calls, resizing
-from ..._internals.calls import Interest
 from ..reading.sources import Site, caller
-from . import einops_calls
+from . import einops_calls, whole_slices
 from .annotations import shapes_in, signature_arrays
 from .statements import Call, Cuts, Kind, NameStatement, StatedJaxpr, Term
 
@@ -41,11 +40,11 @@ class _Entry(NamedTuple):
 class Recording:
     """The jaxprs in which names were stated, innermost first."""
 
-    def __init__(self, audited: CodeType | None, cuts: Cuts) -> None:
-        self.cuts = cuts
+    def __init__(self, audited: CodeType | None) -> None:
         self._jaxprs: list[StatedJaxpr] = []
         self._fault: Exception | None = None
-        self._audited, self._has_symbols = audited, False
+        self._audited = audited
+        self._cuts: dict[Any, Cuts] = {}  # by the builder of their jaxpr
         self._calls: dict[Any, dict[FrameType | None, Call]] = {}  # by the builder of their jaxpr
         self._entries: dict[FrameType, _Entry] = {}
         self._returned: list[tuple[FrameType, _Entry, Any, Site]] = []
@@ -60,44 +59,39 @@ class Recording:
     def statements(self) -> list[NameStatement]:
         return [x for _, stating in self.jaxprs for call in stating for x in call.statements]
 
-    def interest_in(self, frame: FrameType) -> Interest:
+    def wants(self, frame: FrameType) -> bool:
         code = frame.f_code
-        if (
-            code is builders.END_OF_TRACE
-            or resizing.may_resize(frame)
-            or einops_calls.states_names(frame)
-        ):
-            return Interest.CALLS
-        if code.co_flags & _SUSPENDS or not code.co_flags & inspect.CO_OPTIMIZED:
-            return Interest.NONE
-        if builders.may_be_closed(frame):
-            return Interest.MAY_SKIP
-        return Interest.NONE if _is_go_between(frame) else Interest.CALLS
-
-    def skips(self, frame: FrameType) -> bool:
-        """On symbolic sizes JAX leaves its frames in garbage, so a skip would never end."""
-        if (builder := builders.current_builder()) is not None:
-            self._calls_in(builder)
-        return not self._has_symbols and builders.is_closed(frame)
+        if code is builders.END_OF_TRACE or code is builders.BIND:
+            return True
+        if resizing.may_resize(frame) or einops_calls.states_names(frame):
+            return True
+        is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDS
+        return bool(is_function) and not _is_go_between(frame)
 
     def called(self, frame: FrameType) -> None:
+        if frame.f_code is builders.BIND and not whole_slices.has_cuts():
+            return
         with self._faults_kept():
             while self._returned:
                 self._read_signature(*self._returned.pop())
             builder = builders.current_builder()
-            if builder is not None and not _is_go_between(frame):
+            if frame.f_code is builders.BIND:
+                self._add_cuts(whole_slices.cuts_of_callees(builders.bound_parameters(frame)))
+            elif builder is not None and not _is_go_between(frame):
                 call = Call(builders.equation_count(builder), is_audited=self._is_audited(frame))
-                self._calls_in(builder)[frame] = call
-                self._entries[frame] = _Entry(builder, dict(frame.f_locals), caller())
+                self._calls.setdefault(builder, {})[frame] = call
+                self._entries[frame] = _Entry(builder, calls.variables_of(frame), caller())
 
     def returned(self, frame: FrameType, result: Any) -> None:
+        if frame.f_code is builders.BIND:
+            return
         with self._faults_kept():
             if frame.f_code is builders.END_OF_TRACE:
                 self._end_trace(builders.ending_builder(frame), result)
             elif resizing.may_resize(frame):
                 if result is not None and not _is_go_between(resizing.caller_of(frame)):
                     shape, axes = resizing.axes_left_whole(frame, result)
-                    self.cuts.update({shape: self.cuts.get(shape, set()) | axes} if axes else {})
+                    self._add_cuts({shape: axes} if axes else {})
             elif einops_calls.states_names(frame):
                 if result is not None:  # A profile hook reports an exception so.
                     self.state(*einops_calls.names_in(frame, result), is_einops=True)
@@ -112,7 +106,7 @@ class Recording:
         builder, terms = builders.current_builder(), _terms(operands)
         if builder is None or not (terms or results):
             return
-        frame, found = self._stating_frame(), self._calls_in(builder)
+        frame, found = self._stating_frame(), self._calls.setdefault(builder, {})
         if frame not in found:
             found[frame] = Call(is_audited=frame is None or self._is_audited(frame))
         if results is None and frame is not None:
@@ -124,11 +118,9 @@ class Recording:
         )
         found[frame].statements.append(statement)
 
-    def _calls_in(self, builder: Any) -> dict[FrameType | None, Call]:
-        if builder not in self._calls:
-            self._calls[builder] = {}
-            self._has_symbols |= builders.has_symbolic_sizes(builder)
-        return self._calls[builder]
+    def _add_cuts(self, cuts: Cuts) -> None:
+        if cuts and (builder := builders.current_builder()) is not None:
+            whole_slices.add_cuts(self._cuts.setdefault(builder, {}), cuts)
 
     def _stating_frame(self) -> FrameType | None:
         """The call that a pattern belongs to. It is None if the audit itself called the pattern."""
@@ -155,7 +147,7 @@ class Recording:
                 NameStatement(Kind.RETURN, _terms(results), [], call.stop or 0, end, misfits),
             ]
         elif "check_shapes" not in frame.f_code.co_names:  # That holds from the call's start.
-            calls.set_interest(frame.f_code, Interest.NONE)
+            calls.set_wanted(frame.f_code, False)
             call.start = None
         if not call.statements:
             del found[frame]
@@ -164,7 +156,11 @@ class Recording:
         stating = [call for call in self._calls.pop(builder, {}).values() if call.statements]
         # A call that raised has not returned, and its frame would keep its tracers alive.
         self._entries = {x: y for x, y in self._entries.items() if y.builder is not builder}
-        if not stating or result is None:
+        cuts = self._cuts.pop(builder, {})
+        if result is None:
+            return
+        whole_slices.remember(result[0], cuts)
+        if not stating:
             return
         closed = ClosedJaxpr(*result)
         closed_over = dict(zip(map(id, closed.consts), closed.jaxpr.constvars, strict=True))
@@ -186,16 +182,16 @@ class Recording:
             self._fault = fault
 
     def release_frames(self) -> None:
-        self._calls, self._entries, self._returned = {}, {}, []
+        self._calls, self._entries, self._returned, self._cuts = {}, {}, [], {}
 
 
 @contextmanager
-def recording(audited: Any = None, cuts: Cuts | None = None) -> Iterator[Recording]:
+def recording(audited: Any = None) -> Iterator[Recording]:
     """Record the names that this thread states.
 
-    `audited` is what `audit` was given, if any. `cuts` has those of traces that JAX may reuse.
+    `audited` is what `audit` was given, if any.
     """
-    recorded = Recording(_code_of(audited), {} if cuts is None else cuts)
+    recorded = Recording(_code_of(audited))
     provenance.listeners.append(_state)
     try:
         with calls.observing_calls(recorded):
@@ -218,7 +214,6 @@ def forget_traces() -> None:
 
 def _state(operands: NamedArrays, results: NamedArrays | None) -> None:
     if isinstance(recorded := calls.current_observer(), Recording):
-        calls.stop_skipping()
         recorded.state(operands, results)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._internals.builders import is_flip_without_axis
+from ..._internals.jaxprs import is_flip_without_axis
 from ..axes.factors import described, varying_rank
 from ..problems import Problem
 from ..reading.dataflow import history, literal, made_by, uses

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from ..._core.provenance import auditing
-from ..._internals.calls import stop_skipping
 from ..._internals.flax_models import models_restored
 from ..._internals.jaxprs import trace_with_escapes
 from .graph import Input
@@ -44,7 +43,6 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, cache_key: str = "audi
         if hasattr(function, "init_with_output") and function.scope is None:
             function = partial(_apply_linen, function)
         result = function(*args, **kwargs)
-        stop_skipping()
         kept.append((given, result))
         return [x for x in jax.tree.leaves(result) if isinstance(x, jax.core.Tracer)]
 

@@ -12,7 +12,6 @@ from ..._internals.jaxprs import collector_paused
 from ..._internals.traces import Trace, argument_names, observing
 from ..audit import findings_in
 from ..checker.recording import Recording, recording
-from ..checker.statements import Cuts
 from ..findings import Finding, Place
 from ..reading.graph import Graph, Input
 from ..reading.sources import caller
@@ -38,7 +37,6 @@ class Audited(NamedTuple):
 
 
 _listeners: list[Callable[[Audited], None]] = []
-_cuts: Cuts = {}
 _lock = threading.RLock()
 
 
@@ -60,7 +58,7 @@ class _Watcher(threading.local):
 
     def begin(self, trace: Trace) -> None:
         if trace.may_run_user_code and not self._recorded and not auditing.get():
-            self._recorded = self._recording.enter_context(recording(cuts=_cuts))
+            self._recorded = self._recording.enter_context(recording())
             self._recorded_trace = trace
 
     def end(self, trace: Trace) -> None:
