@@ -5,8 +5,10 @@ import re
 from .support import ROOT, run_python
 
 
-def test_the_laws_hold_with_one_device_and_the_faster_forms():
+def test_the_laws_hold_with_one_device_and_the_faster_forms(pytestconfig):
     arguments = "--one-device", "-n0", "-q", "-p", "no:cacheprovider", "-m", "hypothesis"
+    if pytestconfig.getoption("thorough"):
+        arguments += ("--thorough",)
     have_forms = "backward", "composition", "named_axes", "pooling", "remainders", "windows"
     laws = [ROOT / "tests" / "ops" / f"test_{name}.py" for name in have_forms]
     output = run_python("-m", "pytest", *arguments, *laws, cwd=ROOT)
