@@ -1,9 +1,10 @@
-"""Every layer, in both frameworks, through every transformation."""
+"""Every layer in both frameworks, and every kind of layer through every transformation."""
 
 import copy
 import dataclasses
 import inspect
 import pickle
+from itertools import cycle
 
 import einops
 import jax
@@ -81,10 +82,23 @@ CASES = {
     ),
 }
 REDUCING = "Reduce", "Windows_pooled"
+# The cases in each group run the same kinds of operation. Every other case is a group of its own.
+REARRANGING = (
+    *("Reshape", "Reshape_checked", "Flatten", "Flatten_last", "CheckShape"),
+    *("Rearrange", "SpaceToDepth", "DepthToSpace"),
+)
+REPEATING = "BroadcastTo", "Repeat"
+GROUPS = [REARRANGING, REPEATING, *([c] for c in CASES if c not in REARRANGING + REPEATING)]
 SHAPE_TENSOR = jnp.array([-1.0, 16.0])
 
 frameworks = pytest.mark.parametrize("module", [jreshape.nnx, jreshape.linen], ids=["nnx", "linen"])
 cases = pytest.mark.parametrize("case", CASES)
+
+
+def pairwise(name, values):
+    """Pair each value with each group of cases. The cases of a group take turns."""
+    pairs = [pair for group in GROUPS for pair in zip(cycle(group), values)]
+    return pytest.mark.parametrize(("case", name), pairs)
 
 
 def as_function(layer):
@@ -107,7 +121,6 @@ TRANSFORMATIONS = {
     "vmap": lambda f: jax.vmap(f, in_axes=1)(jnp.stack([X, -X], 1)),
     "scan": lambda f: jax.lax.scan(lambda _, x: (None, f(x)), None, jnp.stack([X, -X]))[1],
     "remat": lambda f: jax.jit(jax.grad(loss(jax.checkpoint(f))))(X),
-    "empty_batch": lambda f: jax.jit(f)(X[:0]),
 }
 
 
@@ -120,12 +133,18 @@ def test_linen_runs_the_program_that_nnx_runs(case):
     assert_same(ours(X), by_hand(X))
 
 
-@cases
-@pytest.mark.parametrize("transformation", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
+@pairwise("transformation", TRANSFORMATIONS)
 def test_transformations(case, transformation):
     build, by_hand = CASES[case]
-    result, expected = map(transformation, (as_function(build(jreshape.nnx)), by_hand))
+    functions = as_function(build(jreshape.nnx)), by_hand
+    result, expected = map(TRANSFORMATIONS[transformation], functions)
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+@cases
+def test_an_empty_batch(case):
+    build, by_hand = CASES[case]
+    assert_same(jax.jit(as_function(build(jreshape.nnx)))(X[:0]), jax.jit(by_hand)(X[:0]))
 
 
 @cases
@@ -137,8 +156,7 @@ def test_export_for_every_platform_with_a_symbolic_batch(case):
     assert_same(exported.call(X), by_hand(X))
 
 
-@cases
-@pytest.mark.parametrize("dtype", ["bool", "int4", "float8_e4m3fn", "bfloat16", "complex64"])
+@pairwise("dtype", ["bool", "int4", "float8_e4m3fn", "bfloat16", "complex64"])
 def test_dtypes(case, dtype):
     build, by_hand = CASES[case]
     values = counting(SHAPE) % 7
