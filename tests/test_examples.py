@@ -16,9 +16,20 @@ def figure(label, output):
     return float(re.search(rf"{label}: ([\d.e+-]+)", output)[1])
 
 
-def test_the_main_job(tmp_path):
-    output = run_python(EXAMPLES / "train_digits.py", cwd=tmp_path)
-    assert figure("held-out accuracy", output) >= 97
+@pytest.fixture
+def train(pytestconfig, tmp_path):
+    """Run a training script for `brief_steps`, or with `--thorough` for its default number."""
+
+    def run(script, brief_steps):
+        options = [] if pytestconfig.getoption("thorough") else ["--steps", brief_steps]
+        return run_python(EXAMPLES / script, *options, cwd=tmp_path)
+
+    return run
+
+
+def test_the_main_job(train, tmp_path, pytestconfig):
+    output = train("train_digits.py", brief_steps=60)
+    assert figure("held-out accuracy", output) >= (97 if pytestconfig.getoption("thorough") else 90)
     assert output.count("backward check passed") == 2
     with Image.open(tmp_path / "reconstructions.png") as picture:
         assert np.asarray(picture.convert("L")).std() > 30
@@ -28,11 +39,12 @@ def test_linen():
     assert figure("held-out accuracy", run_python(EXAMPLES / "train_linen.py")) >= 88
 
 
-def test_shifted_windows_classify_images_of_sizes_they_were_not_trained_on():
-    output = run_python(EXAMPLES / "shifted_windows.py")
+def test_shifted_windows_classify_images_of_sizes_they_were_not_trained_on(train, pytestconfig):
+    output = train("shifted_windows.py", brief_steps=10)
     accuracies = re.findall(r"held-out accuracy: (\S+)%", output)
     assert len(accuracies) == 3
-    assert min(map(float, accuracies)) >= 90
+    if pytestconfig.getoption("thorough"):
+        assert min(map(float, accuracies)) >= 90
 
 
 def test_the_sharded_vit_learns_as_on_one_device():
@@ -61,8 +73,8 @@ print("jreshape" in sys.modules)
 """
 
 
-def test_the_exported_digits_model_runs_at_any_batch_size_without_jreshape(tmp_path):
-    run_python(EXAMPLES / "export_digits.py", cwd=tmp_path)
+def test_the_exported_digits_model_runs_at_any_batch_size_without_jreshape(train, tmp_path):
+    train("export_digits.py", brief_steps=60)
     lines = run_python("-c", LOAD_DIGITS, cwd=tmp_path).splitlines()
     assert lines == ["(1, 64) True", "(7, 64) True", "(500, 64) True", "False"]
 
