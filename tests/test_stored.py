@@ -54,6 +54,13 @@ def test_plans_of_several_arrays():
         assert (str(plan), results) == (description, values)
 
 
+def test_a_plan_keeps_its_windows_that_start_in_the_trailing_padding():
+    stored = pickle.loads((STORED / "windows_in_padding_3.pickle").read_bytes())
+    assert [plan.output_shape for plan, _ in stored] == [(4, 3), (4,), (4, 4)]
+    for plan, values in stored:
+        assert plan(np.arange(1.0, 9)).tolist() == plan(jnp.arange(1.0, 9)).tolist() == values
+
+
 def test_layers(stored):
     assert len(stored["nnx"]) == len(stored["linen"]) >= 10
     for layer, values in stored["nnx"].values():

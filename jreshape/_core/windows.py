@@ -136,8 +136,10 @@ def window_steps(shape: Sizes, options: WindowOptions, setting: Setting) -> Step
             count = _count(length, window, setting, widths[i])
         windows[i] = _simplest(window, count)
         lengths[window.axis] = needed = windows[i].length_of(count)
-        if isinstance(setting, Pad):  # A stride above the size can leave a tail to cut instead.
-            padded_to = larger(needed, length) if window.stride > window.extent else needed
+        if isinstance(setting, Pad):
+            # The last window may end before the axis does. `_cropped` then cuts off the rest.
+            may_end_early = count == 0 or surely_less(window.extent - widths[i][1], window.stride)
+            padded_to = larger(needed, length) if may_end_early else needed
             fits[window.axis] = Fit(padded_to, setting, max(window.extent, window.stride))
     paddings = [*stated, *fitting_steps(padded, fits, ellipsis=ellipsis)]
     fitting = _cropped(_joined(paddings), shape, tuple(lengths), in_place)
@@ -166,11 +168,7 @@ def _count(length: int, window: Window, setting: Setting, widths: tuple[int, int
     if setting == "drop":
         return larger(0, window.count_in(length))
     if setting != "error":
-        if stride > extent:  # the last window starts before the end, or it would be all padding
-            return (length + stride - 1) // stride
-        count = larger(1, (length - extent + stride - 1) // stride + 1)
-        # An empty axis needs no window, and a symbolic one may turn out to be empty.
-        return count if surely_less(0, length) else count * smaller(length, 1)
+        return _ceil_mode_count(length, window, widths[1])
     problem = f"axis {axis} has size {length}{' with its padding' * (widths != (0, 0))}"
     if surely_less(length, extent):
         raise ShapeError(f"{problem}, which is less than one window of {extent}.")
@@ -185,6 +183,19 @@ def _count(length: int, window: Window, setting: Setting, widths: tuple[int, int
             f"{problem}, and windows of {extent} with stride {stride} leave {left} over.{usual}"
         )
     return moves + 1
+
+
+def _ceil_mode_count(length: int, window: Window, trailing: int) -> int:
+    """The windows that fit, and one for the rest if it starts before the `trailing` padding."""
+    extent, stride = window.extent, window.stride
+    # How far past the end of the axis that last window may reach.
+    overhang = larger(0, smaller(stride, extent - trailing) - 1)
+    count = window.count_in(length + overhang)
+    if surely_less(extent - trailing, stride):
+        return count
+    # An axis that is shorter than a window gets one, unless it is empty, as a symbolic one may be.
+    count, unpadded = larger(1, count), length - trailing
+    return count if surely_less(0, unpadded) else count * smaller(unpadded, 1)
 
 
 def _simplest(window: Window, count: int) -> Window:

@@ -52,7 +52,11 @@ def sources(length, size, stride, dilation, padding, mode, remainder):
         line = np.pad(np.arange(length), padding, constant_values=filler)
     starts = list(range(0, len(line) - extent + 1, stride))
     following = starts[-1] + stride if starts else 0
-    if remainder == "pad" and following < len(line) > (starts[-1] + extent if starts else 0):
+    if (
+        remainder == "pad"
+        and following < padding[0] + length
+        and (not starts or starts[-1] + extent < len(line))
+    ):
         starts.append(following)
     positions = np.array(starts, int)[:, None] + np.arange(size) * dilation
     index = np.pad(line, (0, extent), constant_values=BLANK)[positions]

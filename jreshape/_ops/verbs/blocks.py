@@ -126,8 +126,9 @@ def windows(
             `Pad` that states a value. One, or one for each axis. `remainder` has its own.
         reduction: A name that `reduce` takes. Each window is then reduced, and has no axes in the
             result. Padding with no stated value or mode is left out.
-        remainder: For windows that do not end with the padded axis. "pad" or a `Pad` adds the
-            fewest windows that reach the end, "drop" leaves the rest out, and "error" refuses.
+        remainder: For windows that do not end with the padded axis. "error" refuses, and "drop"
+            leaves the rest out. "pad" or a `Pad` adds one more window if it would start before
+            the trailing padding, as ceil mode does in PyTorch and ONNX.
         out_sharding: The result's sharding, even if data has to move between devices.
 
     Raises:
