@@ -10,6 +10,7 @@ import argparse
 import json
 import sys
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -19,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from huggingface_hub import snapshot_download
+from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
@@ -99,9 +101,8 @@ class Llama(nnx.Module):
 
     def __call__(self, tokens, segments=None):
         """The logits of every position. Give each packed text, and the padding, its own segment."""
-        positions = jnp.arange(
-            tokens.shape[1]
-        )  # RoPE sees only distances, so these need not restart.
+        # RoPE sees only distances, so positions need not restart with each text.
+        positions = jnp.arange(tokens.shape[1])
         visible = causal(positions, positions, len(tokens))
         if segments is not None:
             visible &= jrs.apply(jnp.equal, segments, segments, "b t, b s -> b t s")
@@ -131,8 +132,12 @@ def causal(queries, keys, batch):
     return jrs.repeat(visible, "t s -> b t s", b=batch)
 
 
+def read_json(path):
+    return json.loads(path.read_text("utf-8"))
+
+
 def read_config(folder):
-    saved = json.loads((folder / "config.json").read_text("utf-8"))
+    saved = read_json(folder / "config.json")
     rope = saved.get("rope_scaling") or saved.get("rope_parameters") or {}
     kind = saved.get("model_type"), saved.get("hidden_act"), rope.get("rope_type", rope.get("type"))
     if kind not in [("llama", "silu", None), ("llama", "silu", "default")]:
@@ -200,7 +205,7 @@ def find(model):
         return folder
     if folder.is_absolute() or model.startswith("."):
         raise ValueError("there is no such folder.")
-    files = ["model*.safetensors", "config.json", "tokenizer*.json", "chat_template.jinja"]
+    files = ["model*.safetensors", "*config.json", "tokenizer.json", "chat_template.jinja"]
     return Path(snapshot_download(model, allow_patterns=files))
 
 
@@ -232,37 +237,67 @@ def generate(model, prompt, most, temperature=0.0, seed=0):
         scores = np.asarray(logits)[0, 0]
 
 
-def read_template(folder):
-    """A function from messages to a prompt, and the text of the token that ends an answer."""
-    settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
-    own_file = folder / "chat_template.jinja"
-    source = own_file.read_text("utf-8") if own_file.exists() else settings.get("chat_template")
-    if not source:
-        raise ValueError("this model has no chat template. Use its instruction-tuned version.")
-    # A special token is stored as its text, or as a record that holds the text.
-    special = {
+def read_special_tokens(folder):
+    """Each is stored as its text, as a record that holds the text, or as null if there is none."""
+    return {
         name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token")
+        for name, token in read_json(folder / "tokenizer_config.json").items()
+        if name.endswith("_token") and token is not None
     }
-    template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(
-        source
+
+
+def read_template(folder):
+    """A function from messages to a prompt."""
+    if (own_file := folder / "chat_template.jinja").exists():
+        source = own_file.read_text("utf-8")
+    else:
+        source = read_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(source, list):  # The others are for tasks such as tool use.
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if not source:
+        raise ValueError("this model has no default chat template. Use an instruction-tuned one.")
+
+    def raise_exception(message):
+        raise TemplateError(message)
+
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    return partial(template.render, add_generation_prompt=True, **special), special["eos_token"]
+    # Templates are written for transformers, which gives them these functions.
+    jinja.globals["raise_exception"] = raise_exception
+    jinja.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    render = jinja.from_string(source).render
+    return partial(render, add_generation_prompt=True, **read_special_tokens(folder))
+
+
+def read_tokenizer(folder):
+    # Truncation and padding that are left over from training would change the prompt.
+    saved = read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    # tokenizers 1.0 needs this step, and 0.x lacks it.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def read_end_tokens(folder, tokenizer):
+    """The tokens that end an answer: the tokenizer's, and those that the model's settings list."""
+    end_text = read_special_tokens(folder).get("eos_token", "")
+    ends = set(tokenizer.encode(end_text, add_special_tokens=False).ids)
+    path = folder / "generation_config.json"
+    listed = read_json(path if path.exists() else folder / "config.json").get("eos_token_id")
+    return ends.union([listed] if isinstance(listed, int) else listed or [])
 
 
 def chat(folder, questions, **sampling):
-    render, end_text = read_template(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 needs this step, and 0.x lacks it.
-        tokenizer = tokenizer.compile()
-    (end,) = tokenizer.encode(end_text, add_special_tokens=False).ids
+    render, tokenizer = read_template(folder), read_tokenizer(folder)
+    ends = read_end_tokens(folder, tokenizer)
     model, messages = load(folder), []
     for question in questions:
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.encode(render(messages=messages), add_special_tokens=False).ids
         tokens, answer = [], ""
-        for token in takewhile(lambda token: token != end, generate(model, prompt, **sampling)):
+        for token in takewhile(
+            lambda token: token not in ends, generate(model, prompt, **sampling)
+        ):
             tokens.append(token)
             text = tokenizer.decode(tokens).rstrip("\ufffd")  # A character may take several tokens.
             print(text[len(answer) :], end="", flush=True)
@@ -297,7 +332,7 @@ def main():
             temperature=options.temperature,
             seed=options.seed,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TemplateError) as error:
         sys.exit(f"cannot run {options.model}: {error}")
 
 

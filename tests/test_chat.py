@@ -230,14 +230,75 @@ def test_a_classic_bug_is_caught(bug, tmp_path):
         check(faulty)
 
 
-def test_a_conversation_from_a_folder(chat, tmp_path, monkeypatch, capsys):
-    words = [f"w{i}" for i in range(VOCABULARY)]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}))
+WORDS = [f"w{i}" for i in range(VOCABULARY)]
+TEMPLATE = "{% for m in messages %}{{ bos_token }} {{ m.content }} {% endfor %}"
+
+
+def save_tokenizer(folder, saved=(), **settings):
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    template = "{% for m in messages %}{{ bos_token }} {{ m.content }} {% endfor %}"
-    settings = {"chat_template": template, "bos_token": {"content": "w1"}, "eos_token": "w0"}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer.json").write_text(json.dumps(json.loads(tokenizer.to_str()) | dict(saved)))
+    usual = {"chat_template": TEMPLATE, "bos_token": {"content": "w1"}, "eos_token": "w0"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(usual | settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompt"),
+    [
+        ({"bos_token": None}, " hi "),
+        ({"chat_template": [{"name": n, "template": n} for n in ("rag", "default")]}, "default"),
+        ({"chat_template": "{{ strftime_now('%Y') | int > 2000 }}"}, "True"),
+        ({"chat_template": "{% for x in 'ab' %}{{ x }}{% break %}{% endfor %}"}, "a"),
+    ],
+)
+def test_templates_as_models_store_them(chat, tmp_path, settings, prompt):
+    render = chat.read_template(save_tokenizer(tmp_path, **settings))
+    assert render(messages=[{"role": "user", "content": "hi"}]) == prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ([{"name": "rag", "template": "w1"}], "no default chat template"),
+        ("{{ raise_exception('it needs a system message') }}", "it needs a system message"),
+        ("{% unknown %}", "unknown tag"),
+    ],
+)
+def test_a_template_that_fails_ends_in_one_line(chat, tmp_path, monkeypatch, template, message):
+    folder = checkpoint(save_tokenizer(tmp_path, chat_template=template))
+    monkeypatch.setattr(sys, "argv", ["chat.py", "--model", str(folder), "w5"])
+    with pytest.raises(SystemExit, match=f"cannot run .*{message}"):
+        chat.main()
+
+
+def test_a_saved_truncation_does_not_cut_the_prompt(chat, tmp_path):
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    tokenizer = chat.read_tokenizer(save_tokenizer(tmp_path, {"truncation": truncation}))
+    assert list(tokenizer.encode("w3 w4 w5").ids) == [3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("file", "listed", "answer"),
+    [
+        ("generation_config.json", [9, 4], "w3"),
+        ("generation_config.json", 5, "w3 w4"),
+        ("generation_config.json", None, "w3 w4 w5"),
+        ("config.json", 4, "w3"),
+    ],
+)
+def test_an_answer_stops_at_any_end_token(
+    chat, tmp_path, monkeypatch, capsys, file, listed, answer
+):
+    (save_tokenizer(tmp_path) / file).write_text(json.dumps({"eos_token_id": listed}))
+    monkeypatch.setitem(chat.chat.__globals__, "load", lambda folder: None)
+    monkeypatch.setitem(chat.chat.__globals__, "generate", lambda model, prompt: [3, 4, 5, 0, 6])
+    chat.chat(tmp_path, ["w7"])
+    assert capsys.readouterr().out == answer + "\n"
+
+
+def test_a_conversation_from_a_folder(chat, tmp_path, monkeypatch, capsys):
+    save_tokenizer(tmp_path)
     monkeypatch.setattr(
         sys, "argv", ["chat.py", "--model", str(checkpoint(tmp_path)), "--tokens=3"]
     )
@@ -249,7 +310,7 @@ def test_a_conversation_from_a_folder(chat, tmp_path, monkeypatch, capsys):
         while len(answer) < 3 and (token := reference(TENSORS, history + answer)[-1].argmax()):
             answer.append(token)
         history += [1, *answer]
-        expected += " ".join(words[token] for token in answer) + "\n"
+        expected += " ".join(WORDS[token] for token in answer) + "\n"
     assert capsys.readouterr().out == expected != "\n\n"
 
 
