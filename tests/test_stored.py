@@ -4,6 +4,9 @@ Each plan and layer in them is paired with what it gave, when it was stored, for
 Each report is paired with the fields of its records, and with its picture.
 """
 
+import ast
+import inspect
+import linecache
 import pickle
 import pickletools
 from dataclasses import asdict
@@ -126,6 +129,15 @@ def test_every_public_function_and_class_pickles_under_its_public_name():
             stored = pickle.dumps(getattr(module, name))
             assert b"jreshape._" not in stored, name
             assert pickle.loads(stored) is getattr(module, name)
+
+
+def test_every_public_function_and_class_shows_its_source():
+    linecache.checkcache()  # as printing a stack does
+    for module in (jrs, jrs.plan, jreshape.nnx, jreshape.linen):
+        for name in set(module.__all__) - {"plan"}:
+            (definition,) = ast.parse(inspect.getsource(getattr(module, name))).body
+            assert definition.name.removeprefix("plan_") == name
+    assert "def undo(" in inspect.getsource(jrs.Plan)
 
 
 def test_a_later_format_is_refused():

@@ -171,8 +171,6 @@ class Bounded(Generic[Data]):
         return jax.tree.map(as_keys, _cut(to_host(jax.random.key_data(data)), dims))
 
 
-Bounded.__module__ = "jreshape"  # the path that pickles store
-
 jax.export.register_pytree_node_serialization(
     Bounded,
     serialized_name="jreshape.Bounded",
