@@ -115,14 +115,24 @@ def parse_parts(verb: str, pattern: str, given: NamedSizes) -> _Parts:
 def _the_whole(verb: str, pattern: str, wholes: Sequence[Side], parts: Sequence[Side]) -> Side:
     side = "left" if verb == "split" else "right"
     example = '"b (m + n) -> b m, b n"' if verb == "split" else '"b m, b n -> b (m + n)"'
+    sums = [axis for whole in wholes for axis in whole if axis.pluses]
     for axis in (axis for part in parts for axis in part if axis.pluses):
         rule = f"{verb} has its sum on the {side}, as in {example}."
+        if sums:
+            rule = (
+                f"a part cannot hold a sum: {verb} has one array for each term, as in {example}. "
+                "To reorder the terms, call split and then concat."
+            )
         raise error_at(pattern, axis.span, rule)
-    sums = [axis for whole in wholes for axis in whole if axis.pluses]
     if len(sums) > 1:
         raise error_at(pattern, sums[1].span, f"a second sum: call {verb} once for each.")
     if len(wholes) > 1 or not sums:
         rule = f"{verb} needs one array with a sum on the {side}, as in {example}."
+        if verb == "split" and not sums and any(len(axis.tokens) > 1 for axis in wholes[0]):
+            rule += (
+                " A product is split by rearrange, as in "
+                'q, k, v = jrs.rearrange(x, "b (n h e) -> n b h e", n=3, h=8).'
+            )
         raise error_at(pattern, whole_span(pattern), rule)
     for token in sums[0].tokens:
         if token.text == ELLIPSIS:
@@ -155,7 +165,10 @@ def _check_part(
     for token in extra:
         hint = did_you_mean(token.text, (other.name for other in lacking))
         if token.key in in_sum:
-            rule = f"`{token.text}` is not in term {number}, and this is part {number}."
+            rule = (
+                f"`{token.text}` is not in term {number}, and this is part {number}. "
+                "Write the parts in the order of their terms."
+            )
         elif verb == "concat" or token.text == ELLIPSIS:
             rule = f"`{token.text}` is in part {number}, but not in the whole.{hint}"
         elif token.name and token.key not in sized:

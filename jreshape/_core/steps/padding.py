@@ -10,7 +10,7 @@ from ..diagram import Box, Link, Stage, boxes
 from ..errors import ShapeError
 from ..factoring import EllipsisAxes
 from ..operations import Neutral, Number, PadMode, RealSpan, Widths
-from ..symbolic import ratio
+from ..symbolic import exact_quotient, ratio
 from .base import AlongAxes, Axes, AxisByAxis, Step, Steps, mask_shape
 
 
@@ -95,7 +95,14 @@ class Padding(AlongAxes):
         for axis in self.axes:
             up, down = ratio(shape[axis], self.output_shape[axis])
             lengths[axis] = (self.input_shape[axis] * up + down - 1) // down
-            before = self.widths[axis][0] * up // down
+            leading = self.widths[axis][0]
+            before = 0 if leading == 0 else exact_quotient([leading, up], [down])
+            if before is None:
+                raise ShapeError(
+                    f"at {up}/{down} of the scale, the {leading} of padding before axis {axis} "
+                    "would not stay whole, so the result would be shifted. Choose a leading "
+                    f"padding that is a multiple of {down}."
+                )
             widths[axis] = before, shape[axis] - before - lengths[axis]
         return replace(self, input_shape=tuple(lengths), widths=tuple(widths))
 

@@ -17,7 +17,7 @@ from ..._run.multi_array.parts import numpy_module_for
 from ..._run.placement import sharded_alike
 from ..bounded.container import Bounded
 from .host_arrays import NUMBERS, is_list_of_numbers, to_host
-from .promotion import check_nothing_is_lost
+from .promotion import check_nothing_is_lost, with_traced_numbers_converted
 
 jax.tree_util.register_static(Shape)
 # A static value has no leaves for `jnp.array` to take a dtype from, and it would pick floats.
@@ -99,6 +99,7 @@ def ready_to_join(items: Iterable[Any], verb: str, noun: str = "operand") -> lis
     arrays = as_arrays(items := list(items))
     if namespace(*arrays) is not np and not all(isinstance(x, jax.Array) for x in arrays):
         arrays = list(map(to_jax, arrays))
+    arrays = with_traced_numbers_converted(arrays, items, verb)
     check_nothing_is_lost(arrays, map(f"{noun} {{}}".format, count()), verb, items)
     return arrays
 

@@ -1,7 +1,8 @@
 """The dtype that joined arrays share, and whether their values survive in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 from ..._core.errors import ShapeError
 from ..._run.arrays import Array, is_tracer, namespace
 from ..._run.dtypes import DType
+from ..._run.raising import raise_unless
 
 
 def common_dtype(arrays: Sequence[Array], verb: str) -> DType:
@@ -52,6 +54,40 @@ def check_nothing_is_lost(
         )
 
 
+def with_traced_numbers_converted(
+    arrays: list[Array], given: Sequence[object], verb: str
+) -> list[Array]:
+    """A Python number that was passed to `jit` takes the common dtype, as it would eagerly.
+
+    It arrives as a weakly typed tracer, so its value is checked when the program runs.
+    """
+    if len({x.dtype for x in arrays}) <= 1:
+        return arrays
+    common = common_dtype(arrays, verb)
+
+    def refuse() -> NoReturn:
+        raise ShapeError(
+            f"cannot {verb} a number that {common}, the dtype that the arrays share, does not "
+            "hold. Keep it apart, or convert it first."
+        )
+
+    def convert(x: Any, source: object) -> Array:
+        if is_known(source) or x.ndim or not x.weak_type or holds_every_value(common, x.dtype):
+            return x
+        may_round = jnp.issubdtype(x.dtype, jnp.inexact)
+        return converted(checked_at_run_time(x, common, may_round, refuse), common)
+
+    return list(map(convert, arrays, given))
+
+
+def checked_at_run_time(
+    x: jax.Array, dtype: DType, may_round: bool, refuse: Callable[[], NoReturn]
+) -> jax.Array:
+    """`x`, after a check in the program that calls `refuse` if `dtype` does not hold its values."""
+    is_valid = raise_unless(survives(jax.lax.stop_gradient(x), dtype, may_round).all(), refuse)
+    return jnp.where(is_valid, x, jnp.zeros_like(x))
+
+
 def _values_of(source: object, traced: Array) -> Array:
     if isinstance(source, jax.Array):
         return source
@@ -61,7 +97,7 @@ def _values_of(source: object, traced: Array) -> Array:
     return traced
 
 
-def is_known(x: Array) -> bool:
+def is_known(x: object) -> bool:
     return not is_tracer(x)
 
 

@@ -16,7 +16,7 @@ from ..._run.arrays import Array, NumPyArray
 from ..._run.placement import OutSharding
 from ..inputs.operands import as_array
 from ..inputs.signatures import Tree
-from ..multi_array.apply import apply
+from ..multi_array.apply import apply, check_brackets
 from ..multi_array.einsum import as_einsum_options, einsum
 from .base import Layer, Result, check_callable
 from .derived import taking_sizes
@@ -58,6 +58,7 @@ class Apply(Layer, Generic[Result]):
     def _checked_settings(self) -> dict[str, Any]:
         check_callable(self, self.fn)
         operands, _ = parse_apply(as_pattern(self.pattern), self.sizes)
+        check_brackets(self.fn, self.pattern)
         if len(operands) > 1:
             raise PatternError(
                 f"Apply takes one operand, but {self.pattern!r} has {len(operands)}. "

@@ -93,6 +93,10 @@ class ExampleLayer(Layer):
             refusal += (
                 " If it is a whole batch, as for each member of an ensemble, pass batch_dims=1."
             )
+        refusal += (
+            " JAX also applies vmap by itself, as in jacrev of odeint or cg, and in a cond whose "
+            "predicate is mapped. The same settings help there."
+        )
         return BatchAxisGuess(layer, refusal)
 
 

@@ -1,12 +1,14 @@
 """`apply`: any function, by name."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from ..._core.arguments import Sizes
 from ..._core.binding import NamedSizes, as_named_sizes
 from ..._core.errors import ShapeError
 from ..._core.multi_array.apply import bind_apply_pattern, parse_apply
+from ..._core.parsing import error_at, whole_span
 from ..._run.arrays import Array
 from ..._run.multi_array.apply import ApplyRunner
 from ..._run.placement import OutSharding
@@ -16,6 +18,17 @@ from ..verbs.definition import cached_plans
 from .common import Shardings, as_shardings, for_each, map_operands, operands_and_pattern_of
 
 _Result = TypeVar("_Result")
+
+# Functions of JAX, NumPy and SciPy that work along an axis, yet can return the shape that they got.
+# The check of the result's shape would not notice that they are not elementwise.
+_ALONG_AN_AXIS = frozenset(
+    """
+    softmax log_softmax standardize sort argsort partition argpartition take_along_axis
+    cumsum cumprod nancumsum nancumprod cumulative_sum cumulative_prod cummax cummin cumlogsumexp
+    flip fliplr flipud roll gradient unwrap cross matmul
+    fft ifft fft2 ifft2 fftn ifftn fftshift ifftshift
+    """.split()  # noqa: SIM905
+)
 
 
 @overload
@@ -59,8 +72,9 @@ def apply(
         **sizes: The sizes that the groups need.
 
     Raises:
-        PatternError: If the pattern is malformed, if the operands do not fit it or each other, or
-            if `fn` returns another shape than it states.
+        PatternError: If the pattern is malformed, if the operands do not fit it or each other, if
+            `fn` returns another shape than it states, or if it has no brackets and `fn` is known
+            to work along an axis, as `softmax` does.
         ShardingError: If data would move between devices without `out_sharding`.
 
     >>> jrs.apply(np.add, np.zeros((2, 3), int), np.array([1, 2]), "c w, c")
@@ -76,6 +90,7 @@ def apply(
     operands, pattern = operands_and_pattern_of(operands_and_pattern, sizes, example)
     shardings = as_shardings(out_sharding, sizes)
     given = as_named_sizes(sizes, pattern)
+    check_brackets(fn, pattern)
 
     def run(arrays: list[Any]) -> list[Array]:
         shapes = tuple([getattr(x, "shape", ()) for x in arrays])
@@ -86,6 +101,19 @@ def apply(
 
     results = map_operands("apply", run, operands, _arrays_and_numbers, count)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def check_brackets(fn: Callable[..., Any], pattern: str) -> None:
+    """Without brackets the operands are transposed freely, so `fn` could get any axis last."""
+    fn = fn.func if isinstance(fn, partial) else fn
+    if "[" in pattern or getattr(fn, "__name__", None) not in _ALONG_AN_AXIS:
+        return
+    if str(getattr(fn, "__module__", "")).partition(".")[0] in ("jax", "numpy", "scipy"):
+        rule = (
+            f"{fn.__name__} works along an axis, and without brackets the function must be "
+            'elementwise. Put the axes that it works along in [], as in "b [t]".'
+        )
+        raise error_at(pattern, whole_span(pattern), rule)
 
 
 def _arrays_and_numbers(operands: Sequence[Any]) -> list[Any]:

@@ -7,21 +7,19 @@ from typing import Any, Generic, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ..._core.arguments import Sizes
 from ..._core.errors import ShapeError
 from ..._run.arrays import Array, to_jax
 from ..._run.dtypes import DType
-from ..._run.raising import raise_unless
 from ..inputs.promotion import (
     check_nothing_is_lost,
+    checked_at_run_time,
     common_dtype,
     converted,
     fits,
     holds_every_value,
     is_known,
-    survives,
 )
 from ..inputs.signatures import Tree
 from ..inputs.trees import leaf_names
@@ -107,8 +105,7 @@ def _checked(packed: PackedTree[Any], position: int, part: Any, dtype: DType) ->
         refuse(f"every {part.dtype}, and its values are traced")
     if _kind(dtype) >= _kind(part.dtype) and holds_every_value(dtype, part.dtype):
         return part
-    is_valid = raise_unless(survives(lax.stop_gradient(part), dtype, may_round=True).all(), refuse)
-    return jnp.where(is_valid, part, jnp.zeros_like(part))
+    return checked_at_run_time(part, dtype, may_round=True, refuse=refuse)
 
 
 def _kind(dtype: DType) -> int:

@@ -144,9 +144,9 @@ class Plan:
                 rescaled, and its padding is cropped so that the real part is rounded up.
 
         Raises:
-            ShapeError: If a changed axis has no such factor, or two; if a stride would not stay
-                whole; or if the plan reduces, repeats or drops data, or leaves elements in no
-                window.
+            ShapeError: If a changed axis has no such factor, or two; if a stride or a leading
+                padding would not stay whole; or if the plan reduces, repeats or drops data, or
+                leaves elements in no window.
             ShardingError: If data would move between devices without `out_sharding`.
 
         >>> patches = jrs.plan.rearrange((10, 3), "(n p) c -> n (p c)", p=4, remainder="pad")
