@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
+from importlib.metadata import entry_points
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ USER = "user"
 
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/]([^\\/.]+)")
 _JRESHAPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PYTHON = ("<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")))
+_PYTHON = ("<frozen", sysconfig.get_path("stdlib") + os.sep)
 _JAX = ("jax", "jaxlib", "numpy", "opt_einsum")
 
 
@@ -29,7 +30,7 @@ def running_frames() -> Iterator[Frame]:
 
 
 def frames_in(traceback: Any) -> list[Frame]:
-    """Those of an equation, innermost first. They stop where its trace began."""
+    """The frames in an equation's traceback, innermost first. They stop where its trace began."""
     return list(zip(*traceback.raw_frames(), strict=True))
 
 
@@ -41,14 +42,21 @@ def line_at(code: CodeType, instruction: int) -> int:
 
 @lru_cache(maxsize=4096)
 def package_of(file: str) -> str | None:
-    """USER, or the name of an installed package. None for JAX and Python, which pass calls on."""
+    """Whose file it is: USER, the name of an installed package, or None for JAX and Python."""
     if file.startswith(_JRESHAPE):
         return "jreshape"
     if file.startswith(tuple(folder + os.sep for folder in sys.modules["jax"].__path__)):
         return None  # It may be a checkout.
     if installed := _INSTALLED.match(file):
         return None if installed[1] in _JAX else installed[1]
-    return None if file.startswith(_PYTHON) else USER
+    return None if file.startswith(_PYTHON) or _is_launcher(file) else USER
+
+
+def _is_launcher(file: str) -> bool:
+    """Whether an installer wrote the file to start a package's command, as it does `bin/pytest`."""
+    folder, name = os.path.split(os.path.normpath(file))
+    is_beside_python = folder == sysconfig.get_path("scripts")
+    return is_beside_python and bool(entry_points(group="console_scripts", name=name))
 
 
 def within_package(file: str) -> str | None:

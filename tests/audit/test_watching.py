@@ -139,6 +139,18 @@ train(8), train(9)
     )
 
 
+def test_a_users_module_may_have_the_name_of_one_of_pythons(tmp_path):
+    text = """\
+import jax, numpy as np
+def scale(x: "Float[Array, 'b t']", weights: "Float[Array, 'b']"):
+    return x * weights
+jax.jit(scale).trace(np.ones((8, 8)), np.ones(8))
+"""
+    (path := tmp_path / "wave.py").write_text(text)
+    (finding,) = watched(partial(runpy.run_path, str(path), run_name="wave")).findings
+    assert (finding.file, finding.rule) == (str(path), "name-mismatch")
+
+
 def test_a_comment_covers_its_statement_and_a_misspelt_one_is_reported(tmp_path):
     text = """\
 def function(p, y):

@@ -1,5 +1,7 @@
 import inspect
 import json
+import os
+import sysconfig
 
 import flax
 import jax
@@ -32,6 +34,9 @@ def test_an_equations_frames_stop_where_its_trace_began():
         ("/usr/lib/python3/dist-packages/single.py", "single"),
         (jax.lax.__file__, None),
         (json.__file__, None),
+        (os.path.join(sysconfig.get_path("scripts"), "pytest"), None),
+        (os.path.join(sysconfig.get_path("scripts"), "train.py"), stacks.USER),
+        (os.path.join(sysconfig.get_path("scripts"), "train"), stacks.USER),
     ],
 )
 def test_whose_code_a_file_is(file, package):

@@ -1,7 +1,6 @@
 """Recording what is stated while JAX traces. It leaves nothing in the program."""
 
 import inspect
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
@@ -15,15 +14,14 @@ from jax.extend.core import ClosedJaxpr
 from ..._core import provenance
 from ..._core.provenance import NamedArrays
 from ..._internals import builders, calls, resizing
+from ..._internals.stacks import package_of
 from ..reading.sources import Site, caller
 from . import einops_calls, whole_slices
-from .annotations import shapes_in, signature_arrays
+from .annotations import annotations_of, shapes_in, signature_arrays
 from .statements import Call, Cuts, Kind, NameStatement, StatedJaxpr, Term
 
 # These state no names of their own. A pattern that they run belongs to their caller.
-_GO_BETWEENS = frozenset(
-    ["jreshape", "einops", "jax", "jaxlib", "numpy", "flax", "jaxtyping", *sys.stdlib_module_names]
-)
+_LIBRARIES = ("jreshape", "einops", "flax", "jaxtyping")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _generation = 0
@@ -66,7 +64,7 @@ class Recording:
         if resizing.may_resize(frame) or einops_calls.states_names(frame):
             return True
         is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDS
-        return bool(is_function) and not _is_go_between(frame)
+        return bool(is_function) and not _is_intermediary(frame)
 
     def called(self, frame: FrameType) -> None:
         if frame.f_code is builders.BIND and not whole_slices.has_cuts():
@@ -77,7 +75,7 @@ class Recording:
             builder = builders.current_builder()
             if frame.f_code is builders.BIND:
                 self._add_cuts(whole_slices.cuts_of_callees(builders.bound_parameters(frame)))
-            elif builder is not None and not _is_go_between(frame):
+            elif builder is not None and not _is_intermediary(frame):
                 call = Call(builders.equation_count(builder), is_audited=self._is_audited(frame))
                 self._calls.setdefault(builder, {})[frame] = call
                 self._entries[frame] = _Entry(builder, calls.variables_of(frame), caller())
@@ -89,7 +87,7 @@ class Recording:
             if frame.f_code is builders.END_OF_TRACE:
                 self._end_trace(builders.ending_builder(frame), result)
             elif resizing.may_resize(frame):
-                if result is not None and not _is_go_between(resizing.caller_of(frame)):
+                if result is not None and not _is_intermediary(resizing.caller_of(frame)):
                     shape, axes = resizing.axes_left_whole(frame, result)
                     self._add_cuts({shape: axes} if axes else {})
             elif einops_calls.states_names(frame):
@@ -127,7 +125,7 @@ class Recording:
         for frame, _ in walk_stack(inspect.currentframe()):
             if frame.f_globals.get("__name__") == "jreshape._audit.reading.tracing":
                 break
-            if not _is_go_between(frame):
+            if not _is_intermediary(frame):
                 return frame
         return None
 
@@ -139,15 +137,20 @@ class Recording:
     def _read_signature(self, frame: FrameType, entry: _Entry, result: Any, end: Site) -> None:
         function, found = calls.function_of(frame), self._calls[entry.builder]
         call = found[frame]
-        if function and not _has_borrowed_signature(function) and (options := shapes_in(function)):
+        if function and _has_borrowed_signature(function):
+            function = None
+        if function and (options := shapes_in(function, entry.arguments)):
             given, results, misfits = signature_arrays(options, entry.arguments, result)
             call.statements = [
                 NameStatement(Kind.PARAMETERS, _terms(given), [], call.start or 0, entry.site),
                 *call.statements,
                 NameStatement(Kind.RETURN, _terms(results), [], call.stop or 0, end, misfits),
             ]
-        elif "check_shapes" not in frame.f_code.co_names:  # That holds from the call's start.
-            calls.set_wanted(frame.f_code, False)
+        elif "check_shapes" not in frame.f_code.co_names:  # Its names hold from the call's start.
+            # Closures share their code, and the next one may have other annotations.
+            is_closure = "<locals>" in frame.f_code.co_qualname
+            if not (function and is_closure and annotations_of(function)):
+                calls.set_wanted(frame.f_code, False)
             call.start = None
         if not call.statements:
             del found[frame]
@@ -226,9 +229,11 @@ def _terms(arrays: NamedArrays) -> list[Term]:
     return terms
 
 
-def _is_go_between(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in _GO_BETWEENS or frame.f_code.co_name in _COMPREHENSIONS
+def _is_intermediary(frame: FrameType) -> bool:
+    """Whether the frame only acts for its caller: Python's, JAX's, or a comprehension."""
+    code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_library = package in _LIBRARIES or package_of(code.co_filename) is None
+    return is_library or code.co_name in _COMPREHENSIONS
 
 
 def _has_borrowed_signature(function: FunctionType) -> bool:
