@@ -33,16 +33,17 @@ __all__ = [
 
 class _Module(nn.Module):
     def __init_subclass__(cls, **options: Any) -> None:
-        # Linen wraps only the methods that a class defines itself, and writes a new __init__ for a
-        # class that has none. It does so for the subclasses that nn.vmap and nn.remat make too.
+        # Linen wraps only the methods that a class defines itself, and generates an __init__ if the
+        # class defines none. So copy the inherited ones into each subclass, including those that
+        # nn.vmap and nn.remat create.
         cls.__call__ = cls.__call__  # type: ignore[method-assign]
         if "sizes" in cls.__dataclass_fields__:
             cls.__init__ = cls.__init__  # type: ignore[method-assign]
         super().__init_subclass__(**options)
 
 
-# Python's types cannot add Linen's `name` and `parent` to a verb's parameters, so the layers that
-# take sizes declare theirs. Any keyword that is given an integer is the size of an axis.
+# Type hints cannot add Linen's `name` and `parent` to a verb's parameters, so the layers that take
+# sizes spell out their signatures. Any keyword given an integer is the size of an axis.
 _Name: TypeAlias = str | SupportsIndex | None
 _Parent: TypeAlias = nn.Module | SupportsIndex | None
 _Sharding: TypeAlias = OutSharding | SupportsIndex

@@ -1,4 +1,4 @@
-"""Each verb's twin: it takes a shape in place of the array, and returns a `Plan`."""
+"""The verbs' planners. Each takes a shape in place of the array, and returns a `Plan`."""
 
 from ._ops import verbs as _verbs
 from ._ops.multi_array.einsum import plan_einsum as einsum

@@ -1,4 +1,4 @@
-"""Checking users' sizes, axes and options, and giving each one spelling.
+"""Validating users' sizes, axes and options, and converting them to plain Python values.
 
 `4`, `4.0` and `np.int64(4)` are equal as cache keys, so values pass here before any cache.
 """
@@ -61,7 +61,7 @@ def as_size(value: Any, what: str, least: int = 0) -> int:
 
 
 def as_shape(shape: Any, what: str = "the shape", least: int = 0) -> Sizes:
-    """A plain tuple of sizes. `least=-1` lets a -1 through."""
+    """`shape` as a plain tuple of sizes. Pass `least=-1` to allow a size of -1."""
     if isinstance(shape, tuple) and len(shape) <= MAX_RANK:
         for size in shape:
             if type(size) is not int or size < least:
@@ -74,12 +74,15 @@ def as_shape(shape: Any, what: str = "the shape", least: int = 0) -> Sizes:
 
 
 def shape_of(operand: Any) -> Sizes:
-    """The shape of anything that has one; anything else is itself a shape."""
+    """`operand.shape` if it has one. Otherwise the operand is itself read as a shape."""
     return as_shape(getattr(operand, "shape", operand))
 
 
 def shapes_of(operands: Sequence[Any]) -> tuple[Sizes, ...]:
-    """Beside an array, a bare number could be a scalar as well as a shape, and is refused."""
+    """The shape of each operand.
+
+    A bare number is refused if another operand is an array: it could mean a scalar or a shape.
+    """
     for operand in operands:
         if type(operand) in _NUMBER_TYPES and any(hasattr(other, "shape") for other in operands):
             as_a_shape = f", or ({operand},) for the shape" * (type(operand) is int)
@@ -115,7 +118,7 @@ def as_choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
 
 
 def as_input_shape(shape: Any) -> Sizes:
-    """The shape that a plan is for. People pass the array itself by mistake."""
+    """A plan's input shape, with a hint if the user passed the array instead of its shape."""
     try:
         return as_shape(shape, "the input shape")
     except ShapeError:

@@ -43,7 +43,10 @@ class _Named(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """Sides whose ellipsis is written out as `rank` axes, and each factor's size by token key."""
+    """A pattern matched to its shapes.
+
+    In `sides`, `...` is expanded to `rank` axes. `sizes` maps each `Token.key` to its size.
+    """
 
     sides: list[Side]
     rank: int
@@ -94,7 +97,11 @@ def parse_shape(x: Shaped, pattern: str) -> dict[str, int]:
 
 
 def as_named_sizes(sizes: Mapping[str, Any], pattern: str | None = None) -> NamedSizes:
-    """Size keywords as a cache key. With the pattern, an unknown option gets its own error."""
+    """Size keywords, such as `h=8`, validated and made hashable.
+
+    If `pattern` is given, a keyword that is neither a size nor one of its names is reported as an
+    unknown option.
+    """
     for size in sizes.values():
         if type(size) is not int or size < 0:
             return tuple((name, _as_named_size(name, sizes[name], pattern)) for name in sizes)
@@ -122,7 +129,7 @@ def parse_operands(pattern: str, given: NamedSizes) -> list[Side]:
 def check_inputs(
     pattern: str, inputs: Sequence[Side], sides: Sequence[Side], given: NamedSizes
 ) -> None:
-    """Refuse what no shape could fix: a keyword no side uses, or a grouped ellipsis to split."""
+    """Refuse a size keyword that names no axis, and a `...` inside a group of an input."""
     names = [token.name for side in sides for token in tokens_of(side)]
     for name, size in given:
         if normalized(name) not in names:
@@ -152,7 +159,7 @@ def ellipsis_rank(pattern: str, side: Side, shape: Sizes, operand: str) -> int:
 
 
 def expand_ellipsis(side: Side, rank: int, first: int = 0) -> Side:
-    """The side with its ellipsis written out as `rank` factors, numbered from `first`."""
+    """The side with its `...` replaced by `rank` factors, numbered from `first`."""
     axes: list[Axis] = []
     for axis in side:
         tokens = tuple(
@@ -175,7 +182,7 @@ def expand_ellipsis(side: Side, rank: int, first: int = 0) -> Side:
 def bind(
     pattern: str, operands: Mapping[str, tuple[Side, Sizes]], given: NamedSizes
 ) -> dict[str, int]:
-    """The size of each factor, by token key, for sides whose ellipsis is written out."""
+    """Solve for the size of each factor, by `Token.key`. Any `...` must already be expanded."""
     sizes = {normalized(name): size for name, size in given}
     origins = {normalized(name): f"the keyword {name}={size}" for name, size in given}
     pending = []
@@ -201,7 +208,7 @@ def bind(
 def bind_operands(
     pattern: str, operands: Mapping[str, tuple[Side, Sizes]], given: NamedSizes
 ) -> Binding:
-    """Bind sides as they are written. `...` is the same axes wherever it stands."""
+    """Like `bind`, but first expand `...`, which stands for the same axes in every operand."""
     written_out = {}
     first: tuple[str, Sizes] | None = None
     for operand, (side, shape) in operands.items():
@@ -222,18 +229,19 @@ def bind_operands(
 def label_operands(
     pattern: str, sides: Sequence[Side], shapes: Sequence[Sizes]
 ) -> dict[str, tuple[Side, Sizes]]:
-    """Each operand under its name in errors."""
+    """Pair each side with its shape, under the label that errors use, such as "operand 0"."""
     check_operand_count(pattern, sides, shapes)
     return {f"operand {i}": pair for i, pair in enumerate(zip(sides, shapes, strict=True))}
 
 
 def _unknown(axis: Axis, sizes: Mapping[str, int]) -> list[Token]:
-    """A name that is in several terms of a sum counts once, since the sum is linear in it."""
+    """The axis's tokens of unknown size. A name in several terms of a sum is one unknown."""
     tokens = [token for token in axis.tokens if token.key not in sizes]
     return list({token.key: token for token in tokens}.values()) if axis.pluses else tokens
 
 
 def _solve(equation: _Equation, sizes: dict[str, int], origins: dict[str, str]) -> None:
+    """Solve for the axis's one unknown size and record it. If all are known, check the total."""
     axis, size, place = equation
     unknown = _unknown(axis, sizes)
     if len(unknown) > 1:
@@ -241,7 +249,8 @@ def _solve(equation: _Equation, sizes: dict[str, int], origins: dict[str, str]) 
         raise ShapeError(f"{listed} cannot be told apart. Give all but one as keywords.")
     terms = [[sizes.get(token.key) for token in term] for term in axis.terms]
     factors = [[factor for factor in term if factor is not None] for term in terms]
-    # The axis is `fixed + prod(known) * unknown`. One product stays apart, for symbolic sizes.
+    # The axis's size is `fixed + prod(known) * unknown`. A plain product is kept as a list of
+    # factors, so that symbolic sizes can be cancelled one by one.
     fixed, known = 0, factors[0]
     if axis.pluses:
         products = [(prod(term), None in whole) for term, whole in zip(factors, terms, strict=True)]

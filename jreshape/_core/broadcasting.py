@@ -77,7 +77,7 @@ def _operands_and_target(
 ) -> tuple[_Shapes, Sizes | None]:
     if to is None:
         return shapes_of(shapes), None
-    if type(to) is int:  # a target is never a scalar's value
+    if type(to) is int:  # `to=3` can only mean the shape (3,)
         return shapes_of(shapes), shape_of(to)
     everything = shapes_of((*shapes, to))
     return everything[:-1], everything[-1]
@@ -130,7 +130,7 @@ def _listed(shapes: Sequence[Sizes]) -> str:
 
 
 def _aligned(shapes: Sequence[Sizes], marked_axis: int | None = None) -> str:
-    """One shape a line, with their axes in columns from the right."""
+    """The shapes on separate lines, aligned from the right, with a caret under `marked_axis`."""
     widths = {
         axis: max(len(str(shape[axis])) for shape in shapes if len(shape) >= -axis)
         for axis in range(-max(map(len, shapes)), 0)

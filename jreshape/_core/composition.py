@@ -1,4 +1,4 @@
-"""One sequence of steps after another, fused wherever that gives the same result."""
+"""Chaining the steps of two plans, and fusing neighbours where that keeps the result."""
 
 from collections.abc import Iterable
 
@@ -25,10 +25,10 @@ def compose(first: Steps, second: Steps) -> Steps:
 
 
 def check_padding_is_never_reduced(steps: Iterable[Step]) -> None:
-    """Refuse a chain whose later reduction would take padding with no stated value for data.
+    """Refuse a chain in which a reduction would read padding that the user gave no value.
 
-    Leaving it out would make `p.then(q)(x)` differ from `q(p(x))`, and counting it would let it
-    win a max or dilute a mean. Zeros change neither a sum nor `any`.
+    Skipping that padding would make `p.then(q)(x)` differ from `q(p(x))`. Counting its zeros could
+    change a max or a mean. A sum and `any` are allowed, since zeros change neither.
     """
     padded: Axes = frozenset()
     for step in steps:

@@ -1,4 +1,4 @@
-"""A plan in words, and as data for the audit."""
+"""A plan's description, and the `Provenance` that the audit reads."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def provenance_of(verbs: tuple[str, ...], steps: Sequence[Step]) -> Provenance:
     notes = [note for step in steps for note in step.notes()]
     if verbs == ("reshape",) and moves_data:
         notes.append(" in column-major order")
-    # A later "by max" would seem to belong to the note before it.
+    # Write ", reduced by max" after another note, where a bare "by max" would read as part of it.
     notes[1:] = [f", reduced{note}" if note.startswith(" by") else note for note in notes[1:]]
     verb = " then ".join(verbs)
     shapes = f"{shape_text(before)} -> {shape_text(after)}{''.join(notes)}"

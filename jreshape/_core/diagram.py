@@ -1,4 +1,4 @@
-"""What a plan's pictures show, whichever format draws them: rows of axes, and links between."""
+"""A plan's picture, independent of the output format: rows of axes, joined by links."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -8,18 +8,18 @@ from .provenance import FactoredShape
 
 
 class Box(NamedTuple):
-    """An axis, with the label of each part that it is drawn in."""
+    """One axis in a picture. `parts` labels the factors or padding that it is divided into."""
 
     label: str
     parts: tuple[str, ...]
-    starts_an_array: bool = False  # in a row that holds several
+    starts_an_array: bool = False  # true where one array ends and the next begins in a row
 
 
-Part: TypeAlias = tuple[int, int]  # a box in its row, and a part in that box
+Part: TypeAlias = tuple[int, int]  # the index of a box in its row, and of a part in it
 
 
 class Link(NamedTuple):
-    """A link with one end missing says in its `note` what happens there, such as "max"."""
+    """A factor's path between two rows. If one end is None, `note` says why, such as "max"."""
 
     factor: int
     above: Part | None
@@ -29,6 +29,8 @@ class Link(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """Two neighbouring rows of a picture, and the links between them."""
+
     above: tuple[Box, ...]
     below: tuple[Box, ...]
     links: tuple[Link, ...]

@@ -23,7 +23,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextmanager
 def error_context(call: str, kind: type[ShapeError] | None = None) -> Iterator[None]:
-    """Put the user's call above the broken rule of any ShapeError raised inside."""
+    """Prefix any ShapeError raised inside with `call`, a line that describes the user's call."""
     try:
         yield
     except ShapeError as error:

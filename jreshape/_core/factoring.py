@@ -1,4 +1,4 @@
-"""The algebra of factors: axes are split into them, and they are grouped anew."""
+"""Splitting axes into factors, and grouping the factors into new axes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -18,14 +18,14 @@ Grouping: TypeAlias = tuple[tuple[int, ...], ...]  # the factors of each axis, m
 
 @stored_as("ellipsis")
 class EllipsisAxes(NamedTuple):
-    """The axes that a `...` stands for: where they start before and after, and their number."""
+    """The axes that `...` stands for: their first position in the input and output, and count."""
 
     source: int
     target: int
     rank: int
 
     def then(self, other: "EllipsisAxes") -> "EllipsisAxes | None":
-        """Those that are still part of a `...` in the next step. None if the two do not touch."""
+        """The axes that both this `...` and the next step's cover. None if the two do not touch."""
         start = max(self.target, other.source)
         stop = min(self.target + self.rank, other.source + other.rank)
         if start > stop:
@@ -35,7 +35,7 @@ class EllipsisAxes(NamedTuple):
         )
 
     def before_the_step(self) -> "EllipsisAxes":
-        """The same axes, for a step ahead of this one that leaves every axis in its place."""
+        """This `...` as seen by a preceding step that moves no axis, such as a padding."""
         return self._replace(target=self.source)
 
 
@@ -54,7 +54,7 @@ class Factoring:
     target: Grouping
     names: tuple[str, ...]  # one for each factor; "" where it has none
     ellipsis: EllipsisAxes | None = None
-    # The factors that are the sizes of windows, for `undo(y, size=...)`.
+    # The factors that count positions within a window. `undo(y, size=...)` resizes these.
     window_factors: tuple[int, ...] = field(default=(), compare=False)
 
     @cached_property
@@ -116,13 +116,13 @@ class Factoring:
         )
 
     def without_units(self, keep: Collection[int] = ()) -> Self:
-        """With no factors of size 1, except those that are an axis of their own on both sides."""
+        """Drop factors of size 1, except `keep` and any that is a whole axis on both sides."""
         alone = {axis[0] for axis in set(self.source) & set(self.target) if len(axis) == 1}
         units = {factor for factor, size in enumerate(self.sizes) if size == 1}
         return self.without(units.difference(alone, keep)) if units else self
 
     def with_neighbours_joined(self) -> Self:
-        """Two factors become one if they follow each other in an axis wherever they stand."""
+        """Merge factors that are adjacent, and in the same order, on every side that has them."""
         before, after = (
             {pair for axis in side for pair in pairwise(axis)}
             for side in (self.source, self.target)
@@ -145,7 +145,7 @@ class Factoring:
         return joined.without(set(follower.values()))
 
     def followed_by(self, later: "Factoring") -> Self | None:
-        """Both as one. None if their factors have no common pieces."""
+        """This factoring and `later`, fused. None if they split an axis in incompatible ways."""
         pieces = [Piece(self.sizes[factor], factor, None) for factor in self.reduced]
         for made, taken in zip(self.target, later.source, strict=True):
             common = common_pieces(self.sizes_of(made), later.sizes_of(taken))
@@ -163,7 +163,7 @@ class Factoring:
             of_later[piece.later].append(number)
 
         def name(piece: Piece) -> str:
-            """That of a factor which is all of this piece."""
+            """The name of the factor that consists of just this piece, or "" if there is none."""
             sides = (self.names, piece.earlier, of_earlier), (later.names, piece.later, of_later)
             names = (own[f] for own, f, of in sides if f is not None and len(of[f]) == 1)
             return next(filter(None, names), "")
@@ -181,7 +181,7 @@ class Factoring:
         return both.with_neighbours_joined()._renumbered()
 
     def _renumbered(self) -> Self:
-        """With only the factors in use, in order, so that equal steps compare equal."""
+        """Drop unused factors and number the rest in order, so that equal steps compare equal."""
         order = list(dict.fromkeys(factors(self.source + self.target)))
         source, target, (windows,) = (
             tuple(tuple(map(order.index, axis)) for axis in side)
@@ -198,7 +198,10 @@ class Factoring:
 
 
 class Piece(NamedTuple):
-    """A part of an axis that is factored in two ways, and the factor of each that it lies in."""
+    """A piece of an axis that two steps split differently.
+
+    `earlier` and `later` are the factors that contain it in each step.
+    """
 
     size: int
     earlier: int | None
@@ -206,9 +209,9 @@ class Piece(NamedTuple):
 
 
 def common_pieces(earlier: Sizes, later: Sizes) -> list[Piece] | None:
-    """Cut two factorings of one size into pieces that both are made of, major one first.
+    """The common refinement of two factorings of one size, major piece first.
 
-    None if the factors clash, as (2, 3) and (3, 2) do.
+    (2, 6) and (4, 3) give pieces of sizes 2, 2 and 3. (2, 3) and (3, 2) have none, and give None.
     """
     if earlier == later:
         return [Piece(size, i, i) for i, size in enumerate(earlier)]
@@ -218,7 +221,7 @@ def common_pieces(earlier: Sizes, later: Sizes) -> list[Piece] | None:
         return [Piece(size, 0 if earlier else None, i) for i, size in enumerate(later)]
     if 0 in earlier:
         return None
-    # Each list holds what is left of its factors, with the next one last.
+    # Two stacks of (factor, remaining size), with the next factor on top.
     ours, theirs = (list(enumerate(sizes))[::-1] for sizes in (earlier, later))
     pieces = []
     while ours or theirs:

@@ -72,7 +72,10 @@ def check_wildcard(target: Sizes) -> None:
 
 
 def solve(source: Sizes, target: Sizes, holder: str) -> Sizes:
-    """`target` with its -1 worked out, if it holds as many elements as `source`."""
+    """`target` with its -1 worked out. Raises unless it holds as many elements as `source`.
+
+    `holder` is what the error calls the source, such as "each example".
+    """
     check_wildcard(target)
     known = [size for size in target if size != -1]
     if -1 not in target:
@@ -94,7 +97,7 @@ def solve(source: Sizes, target: Sizes, holder: str) -> Sizes:
 def _copy_zeros(source: Sizes, target: Sizes, zero: str) -> Sizes:
     if zero == "literal":
         return target
-    if zero == "copy_right":  # Core ML reads a 0 with no partner as 1
+    if zero == "copy_right":  # in Core ML, a 0 with no input axis to copy means 1
         source = ((1,) * len(target) + source)[len(source) :]
     if 0 in target[len(source) :]:
         raise ShapeError(

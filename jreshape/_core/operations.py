@@ -16,7 +16,7 @@ Widths: TypeAlias = tuple[tuple[int, int], ...]  # before and after, for each ax
 class AnyOperation(Protocol):
     @property
     def shape(self) -> Sizes:
-        """That of the result."""
+        """The shape of the operation's result."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Reshape:
 
 @dataclass(frozen=True)
 class Broadcast:
-    """NumPy's: the operand is aligned from the right."""
+    """A broadcast by NumPy's rule, which aligns the operand's axes from the right."""
 
     shape: Sizes
 
@@ -38,10 +38,10 @@ class Transpose:
 
 
 class RealSpan(NamedTuple):
-    """Where the real elements lie in a padded axis that has been split into `axes`.
+    """Which elements of a padded axis are not padding, after that axis was split into `axes`.
 
-    An element's position is the sum of its indices along those axes, each times its stride. It is
-    real if that is in `range(start, stop)`.
+    An element's position in the padded axis is the sum of its indices along `axes`, each times its
+    stride. It is real, and not padding, if that position is in `range(start, stop)`.
     """
 
     axes: tuple[int, ...]
@@ -52,10 +52,11 @@ class RealSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduce:
-    """Reduce `axes` away.
+    """Reduce over `axes`.
 
-    With `real`, the operand holds padding that must not count. It is filled with this
-    reduction's neutral value, so only a mean's divisor and the ties of max and min need the spans.
+    If `real` is given, the operand contains padding that must not count. That padding already holds
+    the reduction's neutral value, so `real` is needed only for a mean's divisor, and for ties in
+    the gradient of max and min.
     """
 
     shape: Sizes
@@ -66,6 +67,6 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Neutral:
-    """The value that leaves a reduction's result as it is, in whatever dtype the data has."""
+    """Stands for a reduction's identity element, such as -inf for max, until the dtype is known."""
 
     reduction: str

@@ -1,4 +1,4 @@
-"""einops' notation as tokens, and errors that point at them."""
+"""The parser of einops' notation, and errors that underline a part of the pattern."""
 
 import re
 import reprlib
@@ -31,20 +31,20 @@ class Token(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Equal for tokens that mean one factor. Each number and `_` stands alone."""
+        """Identifies the factor. Equal names share a key, but each number and `_` has its own."""
         return self.text if self.name or self.text.startswith(ELLIPSIS) else f"@{self.start}"
 
 
 class Axis(NamedTuple):
-    """One token or one parenthesised group. A literal 1 leaves no token."""
+    """One axis of a pattern: a token, or a group in parentheses. A literal 1 has no tokens."""
 
     tokens: tuple[Token, ...]
-    span: Token  # in brackets if the whole axis is
+    span: Token  # the axis's text and position; `in_brackets` only if all of it is
     pluses: tuple[int, ...] = ()  # in a sum, how many tokens come before each `+`
 
     @property
     def terms(self) -> list[tuple[Token, ...]]:
-        """The products that it lays end to end. An axis that is no sum has one."""
+        """The terms of a sum, each as its factors. An axis without `+` has one term."""
         return [self.tokens[a:b] for a, b in pairwise((0, *self.pluses, len(self.tokens)))]
 
     @property
@@ -73,9 +73,10 @@ def normalized(name: str) -> str:
 def parse(
     pattern: str, separators: tuple[str, ...] = (), extras: tuple[str, ...] = ()
 ) -> list[Side]:
-    """The sides between separators, which are commas or one arrow before the last side.
+    """Parse a pattern into one side for each array: the inputs, and then at most one output.
 
-    `extras` are the allowed ones of `_`, `*`, `+` and `[`.
+    `separators` says which of `,` and `->` the pattern may use, and `extras` which of `_`, `*`, `+`
+    and `[`.
     """
     inputs, outputs = _Parser(pattern, separators, extras).sides()
     if "->" in separators and not outputs:
@@ -88,7 +89,7 @@ def parse(
 
 
 def parse_arrow(pattern: str, extras: tuple[str, ...] = ()) -> tuple[list[Side], list[Side]]:
-    """The sides between commas, before the arrow and after it. With no arrow, none come after."""
+    """The sides before the arrow, and those after it. With no arrow, the second list is empty."""
     return _Parser(pattern, (",", "->"), extras).sides()
 
 
@@ -114,7 +115,7 @@ class _Parser:
         return halves[0], halves[1] if len(halves) > 1 else []
 
     def _axes(self, token: Token, in_brackets: bool, in_group: bool = False) -> Side:
-        """What starts with this token: one axis, or all those in a pair of brackets."""
+        """Parse the axis that starts at `token`. For a `[`, parse all axes up to the `]`."""
         token = token._replace(in_brackets=in_brackets)
         if token.text == "(":
             if in_group:
@@ -150,7 +151,7 @@ class _Parser:
         return Axis(tuple(tokens), opening._replace(text=f"({text})", end=token.end), tuple(pluses))
 
     def _following(self, opening: Token) -> Iterator[Token]:
-        """The tokens after it. The caller stops at the closing one."""
+        """The tokens after `opening`. Raises unless the caller stops at the closing bracket."""
         for token in self.tokens:
             if token.text in self.separators:
                 break
@@ -188,7 +189,7 @@ def error_at(pattern: str, token: Token, rule: str) -> PatternError:
 
 
 def did_you_mean(name: str, candidates: Iterable[str], cutoff: float = 0.5) -> str:
-    """A sentence offering the candidate that `name` resembles, or nothing."""
+    """A hint such as " Did you mean `batch`?", or "" if no candidate resembles `name`."""
     folded = {candidate.casefold(): candidate for candidate in candidates if candidate}
     matches = get_close_matches(name.casefold(), folded, n=1, cutoff=cutoff)
     return f" Did you mean `{folded[matches[0]]}`?" if matches else ""
@@ -225,7 +226,7 @@ def _check_token(pattern: str, token: Token, takes_arrow: bool, extras: tuple[st
 
 
 def _width(text: str) -> int:
-    """Columns in a terminal."""
+    """How many columns the text takes in a terminal."""
     return sum(
         1 + (unicodedata.east_asian_width(character) in "WF")
         for character in text

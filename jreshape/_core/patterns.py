@@ -32,12 +32,12 @@ REDUCTIONS = get_args(ReductionName)
 
 
 def verb_of(operation: object) -> str:
-    """`operation` is "rearrange", "repeat" or a reduction, as einops' `reduce` takes them."""
+    """The verb for an `operation`, which as in einops is "rearrange", "repeat" or a reduction."""
     if callable(operation) or (isinstance(operation, str) and operation in REDUCTIONS):
         return "reduce"
     if isinstance(operation, str) and operation in ("rearrange", "repeat"):
         return operation
-    # A much longer word, such as "median" or "argmax", is another reduction and no slip.
+    # Suggest only names of similar length: "median" or "argmax" is not a typo.
     alike = (name for name in REDUCTIONS if abs(len(name) - len(str(operation))) <= 1)
     hint = did_you_mean(str(operation), alike, cutoff=0.6) or (
         " For any other, pass the function itself, such as jax.nn.logsumexp."
@@ -52,7 +52,10 @@ def verb_of(operation: object) -> str:
 def parse_transform(
     verb: str, pattern: str, given: NamedSizes, remainder: Setting | NamedSettings = "error"
 ) -> tuple[Side, Side, tuple[Setting, ...]]:
-    """Both sides and the setting of each left axis, after every check that needs no shape."""
+    """The two sides, and the `remainder` setting of each input axis.
+
+    It makes every check that needs no shape, so a layer can call it when it is constructed.
+    """
     left, right = parse(pattern, ("->",))
     before, after = tokens_of(left), tokens_of(right)
     refuse_repeats(pattern, before)
@@ -75,6 +78,7 @@ def pattern_steps(
     given: NamedSizes,
     remainder: Setting | NamedSettings = "error",
 ) -> Steps:
+    """The steps of `rearrange`, `repeat` or `reduce` for one input shape."""
     left, right, settings = parse_transform(verb_of(operation), pattern, given, remainder)
     rank = ellipsis_rank(pattern, left, shape, "the input")
     starts = [i for side in (left, right) for i, axis in enumerate(side) if axis.is_ellipsis]
@@ -108,7 +112,7 @@ def pattern_steps(
 def regrouping_of(
     left: Side, right: Side, sizes: Mapping[str, int], ellipsis: EllipsisAxes | None = None
 ) -> Regrouping:
-    """For sides whose ellipsis is written out, and the size of each name by its token's key."""
+    """The step from `left` to `right`, with `...` expanded. `sizes` is keyed by `Token.key`."""
     tokens = {token.key: token for token in tokens_of(left + right)}
     factor_of = {key: factor for factor, key in enumerate(tokens)}
     source, target = (
@@ -170,10 +174,10 @@ def _check_sides_match(
 
 
 def _meant_the_same_axis(pattern: str, token: Token, others: list[Token]) -> str:
-    """A sentence if one of `others` looks like `token`: a misspelt name, or the same number."""
+    """A hint if one of `others` was likely meant as `token`: a misspelling, or an equal number."""
     if token.name:
         return did_you_mean(token.text, (other.name for other in others))
-    # The numbers that stand on both sides, paired in order.
+    # Pair equal numbers from the two sides, in order, and suggest a name for each pair.
     left, right = (
         [t for t in tokens_of(side) if t.text.isdecimal()] for side in parse(pattern, ("->",))
     )
@@ -199,7 +203,11 @@ def _missing_from(side: list[Token], tokens: list[Token]) -> list[Token]:
 
 
 def _settings(pattern: str, left: Side, remainder: Setting | NamedSettings) -> tuple[Setting, ...]:
-    """One setting covers every axis that is split. A name covers the axis that it stands in."""
+    """The `remainder` setting of each axis of `left`.
+
+    A single setting applies to every axis that is split. A setting given by name applies to the
+    axis that contains the name.
+    """
     if not isinstance(remainder, tuple):
         return tuple(remainder if len(axis.tokens) > 1 else "error" for axis in left)
     by_name, names = dict(remainder), [token.name for token in tokens_of(left)]
@@ -220,6 +228,7 @@ def _settings(pattern: str, left: Side, remainder: Setting | NamedSettings) -> t
 def _fits(
     left: Side, settings: tuple[Setting, ...], shape: Sizes, ellipsis_rank: int, given: NamedSizes
 ) -> dict[int, Fit]:
+    """The padded or cropped length of each input axis whose `remainder` setting allows one."""
     sizes = {normalized(name): size for name, size in given}
     fits, position = {}, 0
     for axis, setting in zip(left, settings, strict=True):
@@ -239,7 +248,7 @@ def _fits(
 def _check_no_group_is_all_padding(
     pattern: str, written: Axis, step: Regrouping, padding: Padding, axis: int, fit: Fit
 ) -> None:
-    """A group is the positions along this axis that are reduced to one value."""
+    """Refuse padding that would fill a whole group: the positions that reduce to one value."""
     parts = step.source[axis]
     strides = {factor: prod(step.sizes_of(parts[i + 1 :])) for i, factor in enumerate(parts)}
     kept = [factor for factor in parts if factor not in step.reduced]

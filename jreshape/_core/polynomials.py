@@ -1,9 +1,9 @@
-"""Finding the symbolic sizes that are constants in disguise, such as `(t + -t % 4) % 4`.
+"""Recognizing symbolic sizes that are really constants, such as `(t + -t % 4) % 4`.
 
-JAX treats each `mod` and `floordiv` as an unknown. Here `mod(a, m)` is rewritten as
-`a - m*floordiv(a, m)`, and whole multiples of `m` are moved out of each `floordiv`, so that the
-terms of a padded length cancel. Every rewrite is an identity of the integers: a constant that is
-found is right, and one that is missed stays undecided.
+JAX treats each `mod` and `floordiv` as an unknown. Here `mod(a, m)` is rewritten as `a -
+m*floordiv(a, m)`, and whole multiples of `m` are moved out of each `floordiv`, so that the terms of
+a padded length cancel. Every rewrite is an integer identity, so a constant that is found is right.
+Some constants may be missed.
 """
 
 import ast
@@ -19,12 +19,12 @@ Monomial = tuple[str, ...]  # the sorted names of the unknowns that are multipli
 
 @lru_cache(maxsize=1024)
 def constant_value(expression: str) -> int | None:
-    """The one value of a size written as `jax.export` prints it, or None if none is found."""
+    """The value of a size, given as `jax.export` prints it, or None if not provably constant."""
     return _read(parse_size(expression)).constant
 
 
 def parse_size(expression: str) -> ast.expr:
-    """A size may be named like a Python keyword, so every name gets the prefix `_`."""
+    """Parse a printed size. Each name gets the prefix `_`, since it could be a Python keyword."""
     source = re.sub(r"\b(?=[^\W\d])", "_", expression).replace("^", "**")
     return ast.parse(source, mode="eval").body
 
@@ -111,7 +111,7 @@ def _read(node: ast.expr) -> _Polynomial:
 
 
 def _floor_quotient(dividend: _Polynomial, divisor: _Polynomial) -> _Polynomial:
-    """`dividend // divisor`, in one form for its different spellings."""
+    """`dividend // divisor` in a canonical form, so that equivalent expressions cancel."""
     if not divisor.terms:
         return _unknown("floordiv", dividend, divisor)
     whole, rest = divmod(dividend, divisor)
@@ -124,7 +124,7 @@ def _floor_quotient(dividend: _Polynomial, divisor: _Polynomial) -> _Polynomial:
     if common > 1:  # (2*t + 1) // 4 is t // 2
         reduced = _Polynomial.of(*((monomial, count // common) for monomial, count in rest.terms))
         return whole + _floor_quotient(reduced, _number(modulus // common))
-    # `a // m` is also `-((m - 1 - a) // m)`. The smaller of the two stands for both.
+    # `a // m` equals `-((m - 1 - a) // m)`. Use whichever form sorts first.
     mirrored_whole, mirrored = divmod(_number(modulus - 1) - rest, divisor)
     if mirrored < rest:
         return whole - mirrored_whole - _unknown("floordiv", mirrored, divisor)

@@ -15,7 +15,10 @@ _NUMPY_RANK = 64
 
 @dataclass(frozen=True)
 class Program:
-    """`returns_copy` asks that a NumPy result be writable, and share no memory with the input."""
+    """A plan lowered to array operations.
+
+    If `returns_copy` is set, a NumPy result must be writable and share no memory with the input.
+    """
 
     operations: tuple[Operation, ...]
     provenance: Provenance
@@ -31,7 +34,7 @@ class Program:
 
     @property
     def only_reshapes_to(self) -> Sizes | None:
-        """The output's shape, if NumPy's `reshape` does it all and cannot refuse."""
+        """The output shape if one `numpy.reshape` can run the whole program, and else None."""
         shape = self.output_shape
         is_reshape = all(isinstance(operation, Reshape) for operation in self.operations)
         is_ordinary = len(shape) <= _NUMPY_RANK and all(type(n) is int and n for n in shape)
@@ -46,7 +49,7 @@ class Program:
 
 
 def lower(verbs: tuple[str, ...], steps: Sequence[Step]) -> Program:
-    """The shortest plain program: neighbouring reshapes fuse, and no-ops are left out."""
+    """Lower steps to operations. Consecutive reshapes are fused, and no-ops are dropped."""
     program: list[AnyOperation] = []
     shapes = [steps[0].input_shape]
     for step in steps:
@@ -58,12 +61,12 @@ def lower(verbs: tuple[str, ...], steps: Sequence[Step]) -> Program:
                 program.append(operation)
                 shapes.append(operation.shape)
     operations = cast(tuple[Operation, ...], tuple(program))
-    # einops' users write into what repeat returns.
+    # Code written for einops may modify the result of `repeat` in place.
     return Program(operations, provenance_of(verbs, steps), returns_copy="repeat" in verbs)
 
 
 def _absorbs(operation: AnyOperation, before: Sizes, after: Sizes) -> bool:
-    """Whether `operation` has no need of a reshape from `before` to `after` ahead of it."""
+    """Whether `operation` makes a preceding reshape, from `before` to `after`, redundant."""
     if isinstance(operation, Broadcast):
         return after == (1,) * (len(after) - len(before)) + before
     return isinstance(operation, Reshape)

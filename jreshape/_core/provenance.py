@@ -1,4 +1,4 @@
-"""What the audit learns of a jreshape call: the names that it states, and its equations."""
+"""What a jreshape call tells the audit: its axis names, and which equations belong to it."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -18,15 +18,15 @@ class Factor(NamedTuple):
 FactoredShape: TypeAlias = tuple[tuple[Factor, ...], ...]  # each axis, with its major factor first
 NamedArrays: TypeAlias = Sequence[tuple[object, FactoredShape]]
 
-# One entry for each audit that is tracing now. Test it before building `state_names`' arguments.
+# One callback for each audit that is tracing now. Callers skip `state_names` while it is empty.
 listeners: list[Callable[[NamedArrays, NamedArrays | None], None]] = []
 
 
 def state_names(operands: NamedArrays, results: NamedArrays | None = None) -> None:
-    """Tell the audit what the user called the axes of these arrays.
+    """Tell the audit what the user called the axes of these arrays. Non-arrays are ignored.
 
-    A pattern has `results`. A declaration, such as `check_shapes`, has none, and also says that
-    axes with different names must not meet. Whatever is no array is passed over.
+    A verb passes `results`. A declaration such as `check_shapes` passes None, which also asserts
+    that axes with different names are never combined.
     """
     for listener in listeners[-1:]:
         listener(operands, results)

@@ -16,7 +16,7 @@ def unchanged(shape: Sizes) -> Regrouping:
 def merging(shape: Sizes, start: int, stop: int, order: str = "C") -> Regrouping:
     """Merge the axes from `start` up to `stop` into one.
 
-    The other axes count as a `...` if they all lie on one side.
+    If the other axes are all before or all after these, `undo` treats them as a `...`.
     """
     axes = one_axis_each(range(len(shape)))
     merged = tuple(range(start, stop))[:: 1 if order == "C" else -1]
@@ -32,11 +32,14 @@ def merging(shape: Sizes, start: int, stop: int, order: str = "C") -> Regrouping
 def reshaping(
     source: Sizes, target: Sizes, batch_dims: int, order: str, names: tuple[str, ...]
 ) -> tuple[Regrouping, ...]:
-    """Merge the axes that change, then split them: (2, 3) and (3, 2) have no factors in common."""
+    """The steps of a reshape: merge the axes that change into one, and then split it.
+
+    One step is not always enough, because shapes such as (2, 3) and (3, 2) share no factoring.
+    """
     if [size for size in source if size != 1] == [size for size in target if size != 1]:
         order = "C"  # the two reversals of column-major order would cancel
     first, after = batch_dims, 0
-    if 0 not in source[batch_dims:]:  # beside a 0, equal sizes need not be the same axis
+    if 0 not in source[batch_dims:]:  # in an empty array, equal sizes need not be the same axis
         first += _common_start(source[first:], target[first:])
         after = _common_start(source[first:][::-1], target[first:][::-1])
     merge = merging(source, first, len(source) - after, order)
@@ -52,13 +55,13 @@ def reshaping(
 
 
 def _common_start(left: Sizes, right: Sizes) -> int:
-    """How many sizes are equal from the start, leaving at least one axis of each to change."""
+    """The length of the common prefix, short enough to leave each shape at least one axis."""
     most = min(len(left), len(right)) - 1
     return next((axis for axis in range(most) if left[axis] != right[axis]), max(most, 0))
 
 
 def stretching(source: Sizes, target: Sizes, batch_dims: int) -> Regrouping:
-    """Broadcast a shape that is known to fit. New axes go between the batch and the example."""
+    """Broadcast `source` to `target`, which must fit. New axes go after the batch axes."""
     partners = [*range(batch_dims), *range(batch_dims + len(target) - len(source), len(target))]
     kept = tuple(
         () if size == 1 and target[axis] != 1 else (axis,)

@@ -65,7 +65,7 @@ class Pad:
     mode: PadMode
     side: Literal["end", "start", "both"]
     offset: int
-    # Settings compare by this, because 0.0 equals -0.0 and NaN does not equal itself.
+    # Equality uses this instead of `value`, because 0.0 == -0.0 and NaN != NaN.
     _value_text: str = field(repr=False)
 
     def __init__(
@@ -98,11 +98,11 @@ _PLAIN_PADDING = Pad()
 
 
 class Fit(NamedTuple):
-    """The length that an axis is padded or cut to."""
+    """The `length` that a `remainder` setting pads or crops an axis to."""
 
     length: int
     setting: Setting
-    multiple: int  # apart from an offset, less than this is added to an axis that is not empty
+    multiple: int  # padding is shorter than this, not counting an offset or an empty axis
 
 
 def as_setting(remainder: object) -> Setting:
@@ -120,7 +120,7 @@ def as_setting(remainder: object) -> Setting:
 
 
 def as_pattern_settings(remainder: Any) -> Setting | NamedSettings:
-    """One setting, or one for each name, as a cache key."""
+    """A pattern's `remainder`, made hashable: one setting, or (name, setting) pairs."""
     if isinstance(remainder, tuple) and all(type(entry) is tuple for entry in remainder):
         remainder = dict(remainder)  # as a layer stores it
     if isinstance(remainder, str | Pad) or not isinstance(remainder, Mapping):
@@ -131,9 +131,9 @@ def as_pattern_settings(remainder: Any) -> Setting | NamedSettings:
 
 
 def fit_factors(length: int, known: Sizes, has_unknown: bool, setting: Setting) -> Fit:
-    """For an axis that is split into the `known` factors, and perhaps one more."""
+    """Fit an axis to its `known` factors, and to one more of any size if `has_unknown`."""
     multiple, needed = prod(known), length + offset_of(setting)
-    # If the axis does not fit as it is, the caller's own check refuses it.
+    # Leave the length alone. If it does not fit, the caller reports that.
     as_it_is = Fit(length, setting, multiple)
     if setting == "error" or multiple == 0:
         return as_it_is
@@ -161,7 +161,7 @@ def fitting_steps(
     names: Sequence[str] = (),
     ellipsis: EllipsisAxes | None = None,
 ) -> Steps:
-    """The steps that give each axis its length. Padding that is not data comes last."""
+    """The steps that crop or pad each axis to its `Fit`. Padding with no stated value is last."""
     names = tuple(names) or ("",) * len(shape)
     ellipsis = ellipsis and ellipsis.before_the_step()
     cut = [(0, 0)] * len(shape)
@@ -184,7 +184,7 @@ def padding_steps(
     names: tuple[str, ...],
     ellipsis: EllipsisAxes | None,
 ) -> tuple[Padding, ...]:
-    """One step for each way to fill, given that way and the widths of each padded axis."""
+    """One `Padding` for each distinct fill. `added` maps an axis to its fill and its widths."""
     widths: dict[Pad, list[tuple[int, int]]] = {}
     for axis, (setting, pair) in added.items():
         if pair != (0, 0):
@@ -199,7 +199,7 @@ def padding_steps(
 
 
 def with_remainder_hint(build: Callable[[Any], _Result], remainder: object) -> _Result:
-    """`build(remainder)`. If the default refuses, the error names the settings that would work."""
+    """Call `build(remainder)`. If "error" fails, add the settings that would work to the error."""
     try:
         return build(remainder)
     except ShapeError as error:
@@ -236,6 +236,7 @@ def _as_number(value: Any) -> Number:
 
 
 def _sides(width: int, setting: Pad) -> tuple[int, int]:
+    """Divide a padding's total width into (before, after)."""
     rest = width - setting.offset
     before = setting.offset + {"end": 0, "start": rest, "both": rest // 2}[setting.side]
     return before, width - before

@@ -1,8 +1,9 @@
 """Which sharding a reshape can keep without communication.
 
-A mesh axis is a digit of the flat row-major index, placed at the product of all that is more
-major. A reshape is free exactly when each such digit starts an output axis, or directly follows
-another digit in it, and fits inside that axis. The cost does not depend on the number of devices.
+Write an element's flat row-major index as a mixed-radix number. Each mesh axis that shards the
+array is one digit of it. The reshape needs no communication exactly when each such digit fits
+inside an output axis, and either leads that axis or directly follows another such digit. Checking
+this takes the same time for any number of devices.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -17,9 +18,9 @@ Layout: TypeAlias = tuple[tuple[Hashable, ...], ...]  # the mesh axes on each ar
 def reshape_layout(
     source: Sizes, layout: Layout, target: Sizes, mesh: Mapping[Hashable, int]
 ) -> tuple[Layout, list[Hashable]]:
-    """The output's layout, and the mesh axes left out of it whose data would have to move."""
+    """The output's layout, and the mesh axes that it cannot keep without moving data."""
     empty = 0 in source
-    if empty:  # nothing can move; a size that every mesh axis divides keeps the natural layout
+    if empty:  # No data can move. Replace each 0 by a size that every mesh axis divides.
         devices = prod(mesh.values())
         source, target = (tuple(size or devices for size in shape) for shape in (source, target))
     starts = [prod(target[:axis]) for axis in range(len(target))]
@@ -36,7 +37,8 @@ def reshape_layout(
                 if starts[axis] * shards[axis] == place and size % (shards[axis] * count) == 0
             ]
             if homes:
-                # Only a mesh axis of size 1 has a choice: it stays with an axis like its own.
+                # Only a mesh axis of size 1 can have several candidates. Prefer an axis that, like
+                # its input axis, is or is not of size 1, and then an unsharded one.
                 is_unit = source[array_axis] == 1
                 home = min(homes, key=lambda a: ((target[a] == 1) != is_unit, bool(placed[a])))
                 placed[home] += (mesh_axis,)

@@ -1,4 +1,4 @@
-"""Records as plain values, so that a pickle names nothing private."""
+"""Converting steps to and from plain values, so that a pickle names nothing private."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from .errors import ShapeError
 from .symbolic import is_symbolic
 
-FORMAT = 3  # Format 2 is the same, and lacks only fields that have defaults.
+FORMAT = 3  # Format 2 loads as it is: the fields that it lacks have defaults.
 
 _Record = TypeVar("_Record", bound=type)
 
@@ -17,7 +17,7 @@ _NAMES: dict[type, str] = {}
 
 
 def stored_as(name: str) -> Callable[[_Record], _Record]:
-    """Register a dataclass or a named tuple. Its name here and its fields' names are the format."""
+    """Register a dataclass or named tuple. `name` and its field names are in the stored format."""
 
     def register(kind: _Record) -> _Record:
         _KINDS[name], _NAMES[kind] = kind, name
@@ -33,7 +33,7 @@ def check_format(number: int) -> None:
 
 @dataclass
 class _ScopeFirst:
-    """It loads as `size`. JAX can load a symbolic size only if its scope was pickled first."""
+    """Pickles a symbolic size after its scope, which JAX needs first. It unpickles as `size`."""
 
     size: Any
 
@@ -42,7 +42,7 @@ class _ScopeFirst:
 
 
 def to_plain(value: Any) -> Any:
-    """Each of our records becomes a dict of its fields, with its name under "kind"."""
+    """Turn each registered class into a dict of its fields, with its name under "kind"."""
     if is_symbolic(value):
         return _ScopeFirst(value)
     if type(value) in _NAMES:

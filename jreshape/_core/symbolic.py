@@ -1,6 +1,7 @@
 """Comparing and dividing products of sizes, some of which may be `jax.export` symbols.
 
-Each question has three answers: yes, no, or a ShapeError naming the constraint that settles it.
+A comparison of symbols may be undecidable. It then raises a ShapeError that names the constraint
+which would decide it.
 """
 
 import re
@@ -35,7 +36,10 @@ def undecided(question: str, constraint: str) -> ShapeError:
 
 
 def check_surely_at_least(size: int, least: int) -> None:
-    """Refuse a symbolic size that might be below `least`. The caller refuses one that surely is."""
+    """Refuse a symbolic size that might be below `least`.
+
+    The error says "cannot decide", so callers first report a size that is certainly too small.
+    """
     if not surely_less(least - 1, size):
         raise undecided(f"{size} is at least {least}", f"{size} >= {least}")
 
@@ -62,7 +66,7 @@ def same_shape(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
 
 
 def exact_quotient(dividend: Iterable[int], divisor: Iterable[int]) -> int | None:
-    """One product over another that is not 0, or None if that leaves a remainder."""
+    """`prod(dividend) / prod(divisor)`, or None if it is not whole. The divisor must not be 0."""
     a, b = prod(dividend := list(dividend)), prod(divisor := list(divisor))
     if is_symbolic(a) or is_symbolic(b):
         a, b = _lowest_terms(dividend, divisor)
@@ -96,7 +100,7 @@ def smaller(a: int, b: int) -> int:
 
 
 def _constant(size: int) -> int | None:
-    """The value of a size that has only one, however it is spelled."""
+    """The size as an integer if it is constant, even if written with symbols, and else None."""
     return constant_value(str(size)) if is_symbolic(size) else size
 
 
@@ -111,7 +115,7 @@ def _is_multiple(size: int, factor: int) -> bool:
 
 
 def _equality_constraint(a: int, b: int) -> str:
-    """`a == b`, with the single term on the left that JAX asks for."""
+    """The constraint `a == b`, rearranged to have one term on the left, as JAX requires."""
     text = min(str(a - b), str(b - a), key=lambda text: text.startswith("-"))
 
     def flipped(sign: re.Match[str]) -> str:
@@ -123,7 +127,10 @@ def _equality_constraint(a: int, b: int) -> str:
 
 
 def _lowest_terms(left: list[int], right: list[int]) -> tuple[int, int]:
-    """Cancel factor by factor: JAX knows `t % 4 == 0` from a constraint, but not `8*t % 32`."""
+    """The two products with their common factors cancelled.
+
+    This goes factor by factor: from a constraint JAX knows `t % 4 == 0`, but not `8*t % 32 == 0`.
+    """
     if prod(left) == 0 or prod(right) == 0:
         return prod(left), prod(right)
     left, right = _with_one_integer(left), _with_one_integer(right)
@@ -151,7 +158,7 @@ def _common_factor(a: int, b: int) -> int:
 
 
 def divisors(number: int) -> list[int]:
-    """Largest first. The search is cut short so that an absurd size cannot stall it."""
+    """The divisors of `number`, largest first. For a huge number it skips some, to stay quick."""
     small = [d for d in range(1, min(isqrt(number), 4096) + 1) if number % d == 0]
     return [number // d for d in small] + small[::-1]
 

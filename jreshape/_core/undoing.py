@@ -1,8 +1,8 @@
 """`undo`: the inverse of a plan, for a result whose sizes have changed.
 
-The plan is first resized to the result at hand, and then inverted. A factor takes a new size if the
-caller states it, or if it is an input axis that the plan only carries: one that no step splits,
-pads or takes windows of.
+The plan is first resized to match the result, and then inverted. A factor can take a new size if
+the caller states it, or if it is a carried axis: an input axis that no step splits, pads or takes
+windows of.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from .symbolic import exact_quotient, same_shape
 
 
 def undoing_steps(steps: Steps, shape: Sizes, sizes: Mapping[str, int | Sizes]) -> Steps:
-    """From a result of this shape back to the input's layout."""
+    """The steps that take a result of this `shape` back to the layout of the plan's input."""
     forward = tuple(step for step in steps if not isinstance(step, Placement))
     backward = _undone(forward)
     if not sizes and shape == forward[-1].output_shape:
@@ -36,7 +36,7 @@ def _undone(steps: Steps) -> Steps:
 
 
 def _resizable(steps: Steps) -> list[Resizable]:
-    """Neighbouring paddings become one, so that a new scale rounds the real part only once."""
+    """The steps, if all can be resized. Adjacent paddings merge, so a length is rounded once."""
     kept: list[Resizable] = []
     for step in steps:
         if not isinstance(step, Resizable):
@@ -49,7 +49,7 @@ def _resizable(steps: Steps) -> list[Resizable]:
 
 
 def _rescaled(steps: list[Resizable], stated: Mapping[str, int | Sizes]) -> list[Resizable]:
-    """Each step takes the stated sizes. The changes then spread to the input, and to the output."""
+    """Apply the sizes that the user stated, and propagate them backwards and then forwards."""
     sizes, window = _names_and_window(steps, stated)
     changed = [step.with_sizes(sizes, window) for step in steps]
     for i in reversed(range(len(steps) - 1)):
@@ -62,7 +62,10 @@ def _rescaled(steps: list[Resizable], stated: Mapping[str, int | Sizes]) -> list
 def _names_and_window(
     steps: list[Resizable], stated: Mapping[str, int | Sizes]
 ) -> tuple[dict[str, int], Sizes]:
-    """`size` is that of the windows, unless a pattern has an axis of that name."""
+    """Sort the keywords of `undo` into named sizes and a window size.
+
+    `size=` is the window size, unless a pattern has an axis called `size`.
+    """
     names = [name for step in steps if isinstance(step, Regrouping) for name in step.names]
     ranks = [rank for rank in map(len, map(_window_axes, steps)) if rank]
     sizes, window = {}, ()  # type: dict[str, int], Sizes
@@ -94,7 +97,7 @@ def _window_axes(step: Resizable) -> tuple[int, ...]:
 
 
 def _with_rank(steps: list[Resizable], shape: Sizes) -> list[Resizable]:
-    """With the axes that `shape` has in the place of the plan's `...`."""
+    """Adapt the steps to a result of another rank, by changing which axes `...` stands for."""
     planned = steps[-1].output_shape
     ellipsis = reduce(lambda a, b: a and b and a.then(b), (step.ellipsis for step in steps))
     if ellipsis is None:
@@ -113,7 +116,7 @@ def _with_rank(steps: list[Resizable], shape: Sizes) -> list[Resizable]:
 
 
 def _resized(steps: list[Resizable], shape: Sizes, stated: Mapping[str, object]) -> list[Resizable]:
-    """Find the input shape that would have given `shape`, and take it through the steps."""
+    """Resize the steps to the input shape for which they would have returned `shape`."""
     source = list(steps[0].input_shape)
     carried: Carried = [(axis,) for axis in range(len(source))]
     for step in steps:
@@ -143,7 +146,7 @@ def _resized(steps: list[Resizable], shape: Sizes, stated: Mapping[str, object])
 def _sizes_to_state(
     last: Resizable, shape: Sizes, carried: Carried, refused: int, stated: Mapping[str, object]
 ) -> str:
-    """A sentence with the keywords that would let `undo` take this shape."""
+    """A hint that lists the keywords with which `undo` would accept this shape."""
     if isinstance(last, Windows) and any(window.dilation > 1 for window in last.windows):
         return " Dilated windows cannot come back at another scale."
     if refused in (window_axes := _window_axes(last)):

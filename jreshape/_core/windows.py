@@ -30,7 +30,7 @@ class WindowOptions(NamedTuple):
     reduction: str | None
 
     def arguments(self) -> dict[str, Any]:
-        """As hashable keywords that give these options again."""
+        """The hashable keywords for `windows` that reproduce these options. A layer stores them."""
         columns = dict(zip(Window._fields, zip(*self.windows, strict=True), strict=True))
         modes = tuple(fill.mode if fill.value is None else fill for fill in self.fills)
         padding = self.padding or "same"
@@ -40,7 +40,11 @@ class WindowOptions(NamedTuple):
 def as_window_options(
     size: Any, stride: Any, axis: Any, dilation: Any, padding: Any, mode: Any, reduction: Any
 ) -> WindowOptions:
-    """One integer serves every axis. Several sizes with the default axis take the last axes."""
+    """Validate the arguments of `windows`.
+
+    A single integer applies to every axis. Several sizes with the default `axis` apply to the last
+    axes.
+    """
     given = {"size": size, "stride": stride, "dilation": dilation}
     numbers = {name: _as_fixed(value, name, 1) for name, value in given.items()}
     if is_several(axis):
@@ -114,6 +118,7 @@ def _as_fill(mode: Any) -> Pad:
 
 
 def window_steps(shape: Sizes, options: WindowOptions, setting: Setting) -> Steps:
+    """Apply `padding`, then pad or crop for `remainder`, and then take or pool the windows."""
     windows = [window._replace(axis=as_axis(window.axis, shape)) for window in options.windows]
     axes = [window.axis for window in windows]
     if len(set(axes)) < len(axes):
@@ -199,13 +204,13 @@ def _ceil_mode_count(length: int, window: Window, trailing: int) -> int:
 
 
 def _simplest(window: Window, count: int) -> Window:
-    """A stride needs two windows to make a difference, and a dilation needs two elements."""
+    """Reset a stride or dilation that has no effect, as with one window or a size of 1."""
     window = window._replace(dilation=1) if window.size == 1 else window
     return window._replace(stride=window.extent) if count in (0, 1) else window
 
 
 def _joined(steps: list[Any]) -> list[Padding]:
-    """With all the padding that has no stated value in one step, where it lies on the outside."""
+    """Merge the last two paddings if neither has a stated value, so a pooling can skip both."""
     if len(steps) > 1 and not steps[-1].is_data and not steps[-2].is_data:
         return [*steps[:-2], steps[-1].around(steps[-2])]
     return steps
@@ -214,7 +219,10 @@ def _joined(steps: list[Any]) -> list[Padding]:
 def _cropped(
     paddings: list[Padding], shape: Sizes, lengths: Sizes, ellipsis: EllipsisAxes | None
 ) -> Steps:
-    """Pad `shape`, and cut the ends off to get `lengths`. What would be cut is not added at all."""
+    """Steps that pad `shape` and then crop its ends to `lengths`.
+
+    Padding that would be cropped again is not added in the first place.
+    """
     if _shape_after(paddings, shape) == lengths:
         return tuple(paddings)
     if not paddings:
@@ -238,11 +246,13 @@ def _cropped(
 
 
 def _margin(fitting: Steps, axis: int) -> tuple[int, int]:
+    """The total padding before and after one axis."""
     pairs = [step.widths[axis] for step in fitting if isinstance(step, Padding)]
     return sum(before for before, _ in pairs), sum(after for _, after in pairs)
 
 
 def _as_tiles(sliding: Windows) -> Regrouping | None:
+    """The windows as a regrouping, which copies nothing. None if they overlap or leave gaps."""
     if any(window.size != window.stride or window.dilation != 1 for window in sliding.windows):
         return None
     sizes, rank = sliding.output_shape, len(sliding.input_shape)
@@ -276,7 +286,8 @@ def _check_no_window_is_all_padding(window: Window, padding: Padding) -> None:
     count = window.count_in(padding.output_shape[axis])
     is_empty = surely_less(extent - 1, before) or surely_less(extent - 1, after)
     if surely_less(length, window.dilation) and not is_symbolic(length):
-        # A dilated window can step over a short axis. Its distance to the axis repeats.
+        # A dilated window can step over a short axis. Whether it does is periodic in the window's
+        # index, so checking `dilation` windows is enough.
         starts = range(0, min(count, window.dilation) * window.stride, window.stride)
         is_empty |= any((start - before) % window.dilation >= length for start in starts)
     if is_empty and count != 0:
@@ -285,7 +296,8 @@ def _check_no_window_is_all_padding(window: Window, padding: Padding) -> None:
             "Pad less at that end, or state the value with mode=jrs.Pad(value=0). A remainder that "
             "pads takes a Pad too."
         )
-    # If one place of the first window is on the axis's first element, that place is real in all.
+    # No window can step over the axis if some offset within the window always lands on it. That
+    # holds if the first window hits element 0, and the padding is less than a window.
     may_step_over = before % window.dilation != 0 or not surely_less(before + after, extent)
     if is_symbolic(length) and window.dilation > 1 and may_step_over:
         check_surely_at_least(length, window.dilation)
@@ -296,7 +308,7 @@ def _shape_after(steps: Steps | list[Padding], shape: Sizes) -> Sizes:
 
 
 def _other_axes(rank: int, axes: list[int]) -> EllipsisAxes | None:
-    """The axes without windows count as a `...` if they all lie on one side."""
+    """The axes without windows, as a `...` for `undo`. None unless they are all on one side."""
     others = rank - len(axes)
     if min(axes) == others:
         return EllipsisAxes(0, 0, others)

@@ -1,1 +1,1 @@
-"""Shape layers of other formats, in and out. The makers' packages read and write the files."""
+"""Import and export of ONNX and Core ML shape layers, through `onnx` and `coremltools`."""

@@ -104,17 +104,19 @@ def _checked(shape: Sizes) -> Sizes:
 
 
 class _Chain:
-    """Layers, each of which reads the one before.
+    """Builds a sequence of Core ML layers, each of which reads the one before.
 
-    A program may pass through any rank, so its reshapes are only noted in `shape`. The blob is
-    reshaped when a layer needs that, mostly to three axes: before, along and after one axis.
+    Core ML allows only 5 axes, and a program may use more. So `shape` tracks the logical shape, and
+    the actual tensor (`blob`) is reshaped only when a layer needs it. Most layers work along one
+    axis, and get three: all before it, that axis, and all after it.
     """
 
     def __init__(
         self, builder: Any, name: str, input_name: str, output_name: str, shape: Sizes
     ) -> None:
         self.builder, self.name, self.output_name = builder, name, output_name
-        self.prefix = f"{input_name}_to_{output_name}"  # Being longer, it clashes with neither.
+        # longer than both names, so it equals neither
+        self.prefix = f"{input_name}_to_{output_name}"
         self.blob, self.blob_shape, self.shape = input_name, shape, shape
 
     def add(self, operation: Operation) -> None:
@@ -157,7 +159,10 @@ class _Chain:
     def _layer(
         self, kind: str, takes: Sizes, gives: Sizes, others: list[str] | None = None, **params: Any
     ) -> None:
-        """`others` is for the kinds whose builder takes a list of inputs."""
+        """Add a layer from shape `takes` to `gives`.
+
+        Pass `others` if its kind takes several inputs.
+        """
         if takes != self.blob_shape:
             self._layer("reshape_static", self.blob_shape, takes, output_shape=takes)
         names = self._layer_names()
@@ -169,7 +174,7 @@ class _Chain:
         getattr(self.builder, f"add_{kind}")(**names, **params)
 
     def _along(self, axis: int, sizes: Sizes, kind: str, /, **params: Any) -> None:
-        """A layer on (before, axis, after), which puts `sizes` in place of that axis."""
+        """Add a layer that replaces `axis` by `sizes`. It sees the shape (before, axis, after)."""
         before, after = self.shape[:axis], self.shape[axis + 1 :]
         takes = prod(before), self.shape[axis], prod(after)
         gives = prod(before), *sizes, prod(after)
@@ -179,7 +184,7 @@ class _Chain:
         self.shape = (*before, *sizes, *after)
 
     def _transpose(self, axes: Sequence[int]) -> None:
-        """At a high rank, one axis at a time goes to its place."""
+        """Add a transpose. Above rank 5, it takes one layer for each axis that moves."""
         sizes, result = self.shape, tuple(self.shape[axis] for axis in axes)
         if len(axes) <= MAX_CORE_ML_RANK:
             self._layer("transpose", sizes, result, axes=axes)
@@ -242,7 +247,7 @@ class _Chain:
             self._along(axis, sizes, "sliding_windows", axis=1, window_size=sizes[1], step=stride)
             if window.extent != size:
                 self._crop(axis + 1, 0, size, dilation)
-            # The layer puts the axis within a window next, and the program wants it last.
+            # Core ML puts the window's own axis right after `axis`. Move it to the end.
             others = [other for other in range(len(self.shape)) if other != axis + 1]
             if axis + 1 < len(others):
                 self._transpose([*others, axis + 1])

@@ -143,7 +143,7 @@ def _node(layer: Any) -> ModelNode:
 
 
 def _input(feature: Any, exact: bool) -> ModelInput:
-    """Under the rank-5 mapping an input may have sequence and batch axes that are not declared."""
+    """A declared input. Under the rank-5 mapping it may also have sequence and batch axes."""
     if not feature.name:
         raise ShapeError("one of its inputs has no name.")
     if (kind := feature.type.WhichOneof("Type")) != "multiArrayType":
@@ -155,7 +155,7 @@ def _input(feature: Any, exact: bool) -> ModelInput:
 
 
 def _rank_5_mapping(feature: Any) -> ModelNode:
-    """An input that is declared as (C,) is an image of one pixel, whatever rank it arrives in."""
+    """A node that gives an input declared as (C,) the two pixel axes of size 1 that it implies."""
     declared_rank = len(feature.type.multiArrayType.shape)
 
     def as_image(x: Array) -> Array:
@@ -169,7 +169,7 @@ def _rank_5_mapping(feature: Any) -> ModelNode:
 
 
 def _on_each_sequence(x: Array, change: Callable[[Array], Array]) -> Array:
-    """Apply `change` to (B, Seq, C, H, W). Leading axes that `x` lacks return only if needed."""
+    """Apply `change` to `x` as (B, Seq, C, H, W). The result keeps the rank of `x` if it can."""
     if not 3 <= x.ndim <= 5:
         raise ShapeError(f"it takes (Seq, B, C, H, W) or the last 3 or 4 of those, got {x.shape}.")
     full = reshape(x, Shape(x.shape).extended(5))
@@ -262,7 +262,7 @@ def _sliding_windows(params: Any, x: Array) -> Array:
 
 
 def _gather(params: Any, x: Array, indices: Array) -> Array:
-    """Core ML's constants are floats."""
+    """Gather by indices that may be whole floats, since Core ML's constants are floats."""
     given = operators.known(indices)
     if np.any(given != np.trunc(given)) or np.any(np.abs(given) >= 2**63):
         raise ShapeError(f"indices are whole numbers, got {given}.")
@@ -315,7 +315,7 @@ _LAYERS: dict[str, Callable[..., Array]] = {
     "broadcastToStatic": lambda params, x: broadcast_to(x, params.targetShape),
     "broadcastToLike": lambda _, x, like: broadcast_to(x, like.shape),
     "loadConstantND": _constant,
-    # So that every exported plan loads back.
+    # `export` writes these, so that every exported plan can be loaded again.
     "constantPad": _constant_pad,
     "sliceStatic": _slice,
     "slidingWindows": _sliding_windows,

@@ -1,4 +1,4 @@
-"""Optional packages, and model files."""
+"""Importing the optional packages, and reading and writing model files."""
 
 import errno
 import os
@@ -63,9 +63,9 @@ def opened(source: Any, message_type: Any, kind: str) -> Iterator[tuple[Any, Pat
 
 
 def write_whole(path: PathLike, content: bytes) -> None:
-    """Write beside the file and then rename, so that a failure leaves it as it was.
+    """Write atomically, through a temporary file, so that a failure leaves the old file intact.
 
-    A file that exists keeps its permissions, and a link keeps pointing at it.
+    An existing file keeps its permissions, and a symlink keeps pointing at it.
     """
     if not isinstance(path, str | os.PathLike):
         raise ShapeError(f"expected a path, got the {type(path).__name__} {reprlib.repr(path)}.")
@@ -75,7 +75,7 @@ def write_whole(path: PathLike, content: bytes) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".jreshape-{uuid.uuid4().hex}")
     try:
-        if target.exists() and not os.access(target, os.W_OK):  # A rename would not ask.
+        if target.exists() and not os.access(target, os.W_OK):  # A rename ignores permissions.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         with draft.open("xb") as file:
             if target.exists():
@@ -84,7 +84,7 @@ def write_whole(path: PathLike, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
-    except OSError as error:  # It would name the draft, which the user has never heard of.
+    except OSError as error:  # Name the user's path, and not the temporary file.
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
     finally:
         if draft.exists():

@@ -76,7 +76,7 @@ class ModelNode:
 
 
 class ModelGraph:
-    """Nodes whose connections have been checked, and which only move the data of their inputs."""
+    """A validated graph of nodes. They may rearrange the inputs' data, but not compute with it."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class ModelGraph:
         return tuple(values[name] for name in self.outputs)
 
     def _refuse_arithmetic_on_data(self) -> None:
-        """A node with a refusal may read an input's values only to work out a shape."""
+        """Refuse arithmetic on the values of an input, unless it only computes a shape."""
         returned = set(self.outputs)
         for node in reversed(self.nodes):
             if returned.intersection(node.outputs):
@@ -153,7 +153,7 @@ def as_function(
 
 
 def node_as_function(node: ModelNode) -> LoadedModel:
-    """Inputs go by position, even where the node reads one name twice."""
+    """One node as a function. It takes one argument for each input, even if two share a name."""
     names = tuple(
         f"{name}#{position}" if name and name in node.inputs[:position] else name
         for position, name in enumerate(node.inputs)
@@ -166,7 +166,7 @@ def node_as_function(node: ModelNode) -> LoadedModel:
 def _check_connections(
     given: list[str], nodes: Sequence[ModelNode], outputs: Sequence[str]
 ) -> dict[str, int]:
-    """The position of the last node to read each name."""
+    """Check that each name is defined before it is read, and return its last reader's position."""
     last_reader = dict.fromkeys(given, -1)
     for position, node in enumerate(nodes):
         for name in filter(None, node.inputs):
@@ -194,7 +194,10 @@ def _needed_while_tracing(nodes: Sequence[ModelNode]) -> set[str]:
 
 
 def _as_known_input(argument: Operand, declared: ModelInput) -> Array:
-    """Under jit, any operation on a closed-over JAX array would turn it into a tracer."""
+    """An input that decides a shape, as a NumPy array unless it is traced.
+
+    It leaves JAX because under `jit` any operation on a closed-over JAX array gives a tracer.
+    """
     if isinstance(argument, list | tuple) and any(map(is_symbolic, argument)):
         return host_tensor(argument)
     x = np.asarray(argument) if isinstance(argument, int) else as_array(argument)
@@ -214,7 +217,7 @@ def _check_declared(shape: Sizes, declared: Declared) -> None:
 
 
 def _as_result(x: Array, given_jax: bool) -> Array:
-    """With JAX inputs, what was folded on the host goes to JAX too, unless that would cut it."""
+    """If any input was a JAX array, move a NumPy result to JAX, unless that narrows its dtype."""
     if isinstance(x, jax.Array):
         return x
     if x.dtype == object:

@@ -28,10 +28,10 @@ class Builder:
 
     def __init__(self, source: Tensor, output_name: str) -> None:
         self.source, self.output_name = source, output_name
-        self._prefix = f"{source.name}_to_{output_name}"  # Being longer, it clashes with neither.
+        self._prefix = f"{source.name}_to_{output_name}"  # longer than both, so it equals neither
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[bytes, onnx.TensorProto] = {}
-        self._sizes: dict[str, str] = {}  # From an expression to the tensor of its one value.
+        self._sizes: dict[str, str] = {}  # from a size's expression to its scalar's name
         self._read_input_sizes()
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
@@ -65,7 +65,7 @@ class Builder:
         return self.add("Concat", *entries, axis=0)
 
     def range(self, start: int, stop: int, step: int = 1) -> str:
-        """A Range node, since a constant would make the file as large as the axis."""
+        """Add a Range node. A constant would make the file grow with the length of the axis."""
         return self.add("Range", *map(self.size, (start, stop, step)))
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
@@ -77,7 +77,7 @@ class Builder:
         return Tensor(name, x.shape, dtype)
 
     def reshape(self, x: Tensor, shape: Sizes) -> Tensor:
-        """A -1 stands for one symbolic size, unless another size could be 0."""
+        """Add a Reshape. One symbolic size is written as -1, unless another size could be 0."""
         if shape == x.shape:
             return x
         symbolic = [axis for axis, size in enumerate(shape) if is_symbolic(size)]
@@ -104,7 +104,7 @@ class Builder:
         return Tensor(self.add("Slice", x.name, first, last, self.constant(axes)), shape, x.dtype)
 
     def finished(self, result: Tensor, title: str) -> onnx.GraphProto:
-        """The nodes that `result` needs."""
+        """The finished graph, with only the nodes and constants that `result` depends on."""
         last = self.add("Identity", result.name) if result == self.source else result.name
         needed, nodes = {last}, []
         for node in reversed(self._nodes):
@@ -121,7 +121,11 @@ class Builder:
         )
 
     def _read_input_sizes(self) -> None:
-        """An axis of size `2*h + p` gives `h` once another axis has given `p`."""
+        """Solve for the symbols in the input's shape.
+
+        An axis of size `2*h + p` gives `h` only once another axis has given `p`, so this takes
+        several passes.
+        """
         shape = self.add("Shape", self.source.name)
         waiting = [
             (parse_size(str(size)), self.add("Gather", shape, self.constant(axis)))

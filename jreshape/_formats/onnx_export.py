@@ -117,7 +117,7 @@ def _add(graph: Builder, x: Tensor, operation: Operation) -> Tensor:
 
 
 def _supported(dtype: np.dtype[Any]) -> DTypeLike:
-    """Most operators lack the types that NumPy lacks, such as float8. 32 bits hold each exactly."""
+    """The dtype to compute in. Most ONNX operators lack types such as float8, so use 32 bits."""
     if issubclass(dtype.type, np.number) or not jnp.issubdtype(dtype, jnp.number):
         return dtype
     return np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32
@@ -142,7 +142,7 @@ def _pad(graph: Builder, operation: Padding, fill: NumPyArray | None, x: Tensor)
 
 
 def _pad_with_copies(graph: Builder, operation: Padding, x: Tensor) -> Tensor:
-    """By Gather, because ONNX's Pad cannot reflect more than the axis once."""
+    """Pad by edge, wrap or reflect. It uses Gather, since ONNX's Pad reflects at most once."""
     name = x.name
     for axis in operation.axes:
         length, (before, after) = x.shape[axis], operation.widths[axis]
@@ -152,7 +152,7 @@ def _pad_with_copies(graph: Builder, operation: Padding, x: Tensor) -> Tensor:
 
 
 def _sources(graph: Builder, positions: str, length: int, operation: Padding) -> str:
-    """The element that each position copies."""
+    """For each position in the padded axis, the index of the element that it copies."""
     match operation.mode:
         case "edge":
             return graph.add("Clip", positions, graph.size(0), graph.size(length - 1))
@@ -169,9 +169,9 @@ def _sources(graph: Builder, positions: str, length: int, operation: Padding) ->
 
 
 def _slide(graph: Builder, operation: Windows, x: Tensor) -> Tensor:
-    """Each Gather puts the axis within a window after its own, and a Transpose moves those last."""
+    """Take windows with one Gather for each axis, and then move the windows' own axes last."""
     rank, name = len(x.shape), x.name
-    order = list(range(rank))  # Which axis of the result stands at each position so far.
+    order = list(range(rank))  # the result's axis that is now at each position
     for inner, (axis, size, stride, dilation) in enumerate(operation.windows, rank):
         starts = graph.range(0, operation.shape[axis] * stride, stride)
         column = graph.add("Unsqueeze", starts, graph.constant([1]))

@@ -1,7 +1,7 @@
-"""ONNX nodes whose inputs are all known, such as the arithmetic that works out a shape.
+"""Constant folding of ONNX nodes, such as the arithmetic that computes a shape.
 
-ONNX's own reference evaluator runs them. It knows no symbolic sizes, so the few operators that
-make sense on those are applied here, entry by entry.
+ONNX's reference evaluator runs them. It does not support symbolic sizes, so the few operators that
+make sense for those are implemented here, entry by entry.
 """
 
 import operator
@@ -22,7 +22,7 @@ from .operators import holds_sizes, host_tensor, known, needs_a_number, simplifi
 
 MAX_FOLDED_ELEMENTS = 2**22
 
-# Their sizes depend on values, so ONNX cannot infer them, but their inputs bound them.
+# ONNX cannot infer the output sizes of these, but they are bounded by the input's size.
 _SELECTIONS = ("NonZero", "Compress", "Unique")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -52,13 +52,13 @@ class Folded:
                 results = dict(zip(outputs, self._evaluator.run(outputs, inputs), strict=True))
         except ShapeError:
             raise
-        except Exception as error:  # onnx lets through whatever a bad operand causes.
+        except Exception as error:  # onnx raises arbitrary exceptions for a bad operand
             raise ShapeError(f"{type(error).__name__}: {error}") from None
         return tuple(np.asarray(results.get(name, ())) for name in self.node.output)
 
     @cached_property
     def _evaluator(self) -> ReferenceEvaluator:
-        """Given a bare node, the evaluator would read it in the newest opset."""
+        """It gets a one-node graph, because for a bare node it assumes the newest opset."""
         inputs, outputs = (
             [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
             for names in (self.node.input, self.node.output)

@@ -26,7 +26,7 @@ from .onnx_folding import Folded
 from .onnx_operators import OPERATORS
 from .operators import known
 
-NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # A later one may change what these mean.
+NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # A later opset may redefine operators.
 _DOMAINS = ("", "ai.onnx")
 # Older forms of these take other operands, or the reference evaluator gets them wrong.
 _FIRST_OPSETS = {
@@ -160,7 +160,10 @@ def _checked(node: onnx.NodeProto, opset: int) -> tuple[onnx.NodeProto, dict[str
 
 
 def _has_changed_meaning(node: onnx.NodeProto, opset: int) -> bool:
-    """Whether an attribute is gone, or has a new default. The evaluator would use the new form."""
+    """Whether a later opset removed an attribute of this node, or changed a default.
+
+    The reference evaluator would then compute the newer operator.
+    """
     if node.op_type in OPERATORS:
         return False
     old, new = onnx.defs.get_schema(node.op_type, opset), onnx.defs.get_schema(node.op_type)
@@ -197,7 +200,7 @@ def _branching(node: onnx.NodeProto, opset: int, label: str) -> ModelNode:
 
 
 def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, NumPyArray]:
-    """No more is read from a file than it holds, however many tensors point into it."""
+    """The graph's constants. External data may not overlap, so a small file cannot fill memory."""
     arrays, bytes_read = {}, Counter[int]()
     for tensor in graph.initializer:
         arrays[tensor.name] = _array(tensor, path)
@@ -228,14 +231,14 @@ def _array(tensor: onnx.TensorProto, path: Path | None) -> NumPyArray:
         try:
             # onnx keeps external data inside this folder, and refuses links.
             array = numpy_helper.to_array(tensor, str(path.absolute().parent) if path else "")
-        except Exception as error:  # onnx lets through whatever a damaged tensor causes
+        except Exception as error:  # onnx raises arbitrary exceptions for a damaged tensor
             raise ShapeError(f"{type(error).__name__}: {error}") from None
     array.flags.writeable = False  # results can be views of it
     return array
 
 
 def _input(value: onnx.ValueInfoProto) -> ModelInput:
-    """As in onnxruntime, a declared scalar is not checked."""
+    """A declared input. As in onnxruntime, one that is declared as a scalar takes any shape."""
     tensor = value.type.tensor_type
     shape = tuple(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None

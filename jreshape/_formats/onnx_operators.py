@@ -1,6 +1,7 @@
-"""The ONNX operators that run on data, in jreshape's verbs.
+"""The ONNX operators that run on data, written with jreshape's verbs.
 
-Attributes arrive as keywords. Where a later opset made one an input, both have one name.
+Attributes are passed as keywords. If a later opset turned an attribute into an input, one parameter
+serves both.
 """
 
 from collections.abc import Callable
@@ -65,7 +66,10 @@ def _is_text(x: Array) -> bool:
 
 
 def _cast(x: Array, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
-    """Exporters cast data where an operator lacks its type. `round_mode` is for float8_e8m0."""
+    """Cast, which exporters put around operators that lack a dtype.
+
+    `round_mode` is ignored: it applies only to float8_e8m0, which is refused.
+    """
     if not TensorProto.UNDEFINED < to <= TensorProto.INT4 or to == TensorProto.STRING:
         raise ShapeError(f"a cast to the type {to} is not supported. Those of opset 21 are.")
     dtype = helper.tensor_dtype_to_np_dtype(to)
@@ -74,7 +78,7 @@ def _cast(x: Array, to: int, saturate: int = 1, round_mode: str = "up") -> Array
     if dtype.name.endswith("int4") and jnp.issubdtype(x.dtype, jnp.inexact):
         raise ShapeError(f"a cast from {x.dtype} to {dtype} is not supported: runtimes differ.")
     if isinstance(x, np.ndarray) and (x := operators.simplified(x)).dtype == object:
-        if dtype not in (np.int32, np.int64):  # Each holds any size.
+        if dtype not in (np.int32, np.int64):  # A symbolic size can stand for either.
             raise operators.needs_a_number([x])
         return x
     if saturate and dtype.name.startswith("float8"):
@@ -135,7 +139,7 @@ def _python_slice(size: int, start: int, end: int, step: int) -> slice:
 def _split(
     x: Array, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0, count: int
 ) -> tuple[Array, ...]:
-    """`count` is the number of the node's outputs."""
+    """Split into `count` parts, one for each output of the node."""
     axis = as_axis(axis, x.shape)
     length = x.shape[axis]
     if split is not None:
@@ -162,7 +166,7 @@ def _pad(
     *,
     mode: str = "constant",
 ) -> Array:
-    """A negative amount crops."""
+    """Pad. A negative amount crops."""
     as_choice(mode, "mode", ("constant", "edge", "reflect", "wrap"))
     if _is_text(x):
         raise ShapeError("padding text is not supported.")
@@ -179,7 +183,7 @@ def _pad(
         total = as_size(size + before + after, f"axis {axis} of {x.shape} with the pads {amounts}")
         start, cut_at_end = jax.core.max_dim(-before, 0), jax.core.max_dim(-after, 0)
         x = operators.take(x, axis, slice(start, jax.core.max_dim(size - cut_at_end, 0)))
-        # Cropping past the far end of the axis takes from the padding there.
+        # If the crop is longer than the axis, only padding is left.
         overcropped = surely_less(size, start + cut_at_end)
         widths[axis] = (0, total) if overcropped else (before + start, after + cut_at_end)
     return operators.pad(x, widths, mode, known(value).reshape(()))

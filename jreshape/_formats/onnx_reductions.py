@@ -24,7 +24,7 @@ def add_reduction(graph: Builder, x: Tensor, operation: ops.Reduce) -> Tensor:
         raise ShapeError("its reduction is a Python function.")
     name = cast(ops.ReductionName, operation.reducer)
     _check_dtype(name, x.dtype)
-    # The model's input decides on 64 bits, whatever this process has set.
+    # Use 64 bits if the model's input has them, whatever this process has enabled.
     with jax.enable_x64(graph.source.dtype.itemsize >= 8):
         result = jax.eval_shape(getattr(jnp, name), np.zeros(1, x.dtype)).dtype
     is_float = jnp.issubdtype(result, jnp.floating)
@@ -68,7 +68,7 @@ def _reduce(graph: Builder, name: str, x: Tensor, operation: ops.Reduce) -> Tens
 
 
 def _truth(graph: Builder, x: Tensor, operation: ops.Reduce, of_all: bool) -> Tensor:
-    """A sum or a product of ones and zeros, which is also right for an empty group."""
+    """`any` or `all`, as a sum or a product of ones and zeros. An empty group is right too."""
     ones = graph.cast(graph.cast(x, bool), np.float32)
     return graph.cast(_reduce(graph, "prod" if of_all else "sum", ones, operation), bool)
 
@@ -91,7 +91,7 @@ def _extremum(graph: Builder, x: Tensor, operation: ops.Reduce, is_unsigned: boo
 
 
 def _mean(graph: Builder, x: Tensor, operation: ops.Reduce) -> Tensor:
-    """The sum over the number of real elements, so an empty mean is NaN."""
+    """The sum divided by the number of elements that are not padding. An empty mean is NaN."""
     padded = {axis for span in operation.real for axis in span.axes}
     counts = graph.size(prod(x.shape[axis] for axis in operation.axes if axis not in padded))
     for axes, strides, start, stop in operation.real:
@@ -113,7 +113,7 @@ def _mean(graph: Builder, x: Tensor, operation: ops.Reduce) -> Tensor:
 
 
 def _whole_numbers(graph: Builder, x: Tensor, operation: ops.Reduce) -> Tensor:
-    """A sum or a product, one row after another in int64, which wraps around as JAX does."""
+    """An integer sum or product, accumulated row by row in int64, so that it wraps as in JAX."""
     kept = [axis for axis in range(len(x.shape)) if axis not in operation.axes]
     count = prod(x.shape[axis] for axis in operation.axes)
     rows = graph.reshape(graph.transpose(x, [*operation.axes, *kept]), (count, *operation.shape))

@@ -48,12 +48,12 @@ def host_tensor(sizes: int | Sequence[Any] | NumPyArray) -> NumPyArray:
 
 
 def holds_sizes(x: NumPyArray) -> bool:
-    """Whether it is an array of Python objects that comes from a symbolic shape, and not text."""
+    """Whether `x` is an object array of sizes, from a symbolic shape, as opposed to strings."""
     return x.dtype == object and all(type(entry) is int or is_symbolic(entry) for entry in x.flat)
 
 
 def simplified(x: NumPyArray) -> NumPyArray:
-    """A part of a symbolic shape may have no symbol left, and is then plain int64."""
+    """`x` as int64 if it is an object array of sizes in which none is symbolic."""
     return host_tensor(x) if holds_sizes(x) else x
 
 
@@ -151,7 +151,7 @@ def squeeze(x: Array, axes: Sequence[int]) -> Array:
 
 
 def unsqueeze(x: Array, axes: Sequence[int]) -> Array:
-    """Axes count in the output."""
+    """Insert axes of size 1. `axes` are positions in the output."""
     rank = x.ndim + len(axes)
     added = {axis % rank for axis in axes if -rank <= axis < rank}
     if len(added) != len(axes):

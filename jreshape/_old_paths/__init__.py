@@ -1,7 +1,7 @@
 """The private modules that pickles of jreshape 0.1.0 name.
 
 This folder is on the package's `__path__`, so `pickle` finds `algebra.py` as `jreshape.algebra`.
-Each file stands for a package of that release, and makes its modules when it is imported.
+Each file replaces one package of that release, and creates its submodules when it is imported.
 """
 
 import sys

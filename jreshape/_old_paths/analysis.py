@@ -11,7 +11,7 @@ from jreshape._old_paths import add_module, members_of
 class _Report(Format2Report):
     @staticmethod
     def edges_in(state: dict[str, Any]) -> list[tuple[int, int]]:
-        """Its last field gave each distinct step a bit for each step that it depends on."""
+        """Format 1's last field maps each step to a bitmask of the steps that it depends on."""
         *_, ancestors = state.values()
         return direct_edges([bits for _, bits in ancestors.values()])
 

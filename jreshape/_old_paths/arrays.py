@@ -20,7 +20,7 @@ _MOVED = {
 
 
 def _plan(verb: str, steps: tuple[Any, ...], reduction: Any, out_sharding: Any) -> jreshape.Plan:
-    """Turn format 1 into format 2. Every step was a regrouping, and the plan held the rest."""
+    """Load a plan of format 1, where reduction and sharding were fields of the plan, not steps."""
     plain = [_step(step, reduction) for step in steps]
     if out_sharding is not None:
         shape = tuple(prod(steps[-1].sizes[factor] for factor in axis) for axis in steps[-1].target)

@@ -1,1 +1,1 @@
-"""Drawings of plans. They need only the algebra, so that a plan can draw itself."""
+"""Drawings of plans. They import only `_core`, so that `Plan` can import them."""

@@ -19,7 +19,7 @@ def multi_array_stage(program: MultiArrayProgram) -> Stage:
 
 
 def _contraction(program: MultiArrayProgram, operation: Contraction) -> Stage:
-    """One colour for each name."""
+    """The picture of an einsum, with one colour for each name."""
     (result,), above = _only(program.results), _Row()
     below = {operation.result[factor]: part for factor, part in parts(result.target).items()}
     colours: dict[Hashable, int] = {}
@@ -33,7 +33,7 @@ def _contraction(program: MultiArrayProgram, operation: Contraction) -> Stage:
 
 
 def _parts(whole: FactoredShape, steps: Sequence[Regrouping], axis: int) -> Stage:
-    """The whole above, with each term's factors in the sum's box, and each part below."""
+    """The picture of a split: the whole above, with its sum divided into terms, and parts below."""
     above, below = list(boxes(whole)), _Row()
     terms = [boxes(step.input_factors)[axis].parts or ("1",) for step in steps]
     above[axis] = above[axis]._replace(parts=tuple(chain(*terms)))
@@ -58,7 +58,7 @@ class _Row:
         self.boxes: list[Box] = []
 
     def add(self, shape: FactoredShape, places: dict[int, Part]) -> dict[int, Part]:
-        """Draw one more array. Its factors' places then count from the start of the row."""
+        """Append an array's boxes, and return `places` counted from the start of the row."""
         first = len(self.boxes)
         for axis, box in enumerate(boxes(shape)):
             self.boxes.append(box._replace(starts_an_array=axis == 0 < first))

@@ -9,7 +9,7 @@ from .text import printable
 
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#76b7b2", "#edc948", "#9c755f")
 _PADDING_COLOUR = "#999999"
-_CHARACTER = 7.3  # the width of one, in the 12-pixel monospace font
+_CHARACTER = 7.3  # the width of a character in the 12-pixel monospace font
 _MARGIN, _GAP, _ARRAY_GAP, _BOX, _RIBBON, _TITLE = 14, 14, 36, 26, 104, 36
 
 _Span = tuple[float, float]  # left edge and width
@@ -58,7 +58,7 @@ def stages_svg(title: str, stages: Sequence[Stage]) -> str:
 
 
 def _colours(stages: Sequence[Stage]) -> Iterator[dict[int, str]]:
-    """Each stage's colour for each factor. An axis hands its colour on to its first part."""
+    """Each stage's colour for each factor. An axis's first part inherits the axis's colour."""
     unused = cycle(_COLOURS)
     arriving: dict[Part | None, str] = {}
     for stage in stages:
@@ -108,7 +108,7 @@ def _box(box: Box, span: _Span, top: float) -> str:
 
 
 def _ribbon(above: _Span | None, below: _Span | None, top: float, colour: str) -> str:
-    """A band between two spans. With one missing, it narrows to a point on the way there."""
+    """A band between two spans. If one is None, the band tapers to a point halfway."""
     start, stop = top, top + _RIBBON
     if above and not below:
         below, stop = (_centre(above), 4), top + _RIBBON / 2 - 6

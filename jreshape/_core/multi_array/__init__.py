@@ -1,1 +1,1 @@
-"""Verbs of several arrays, worked out for their operands' shapes."""
+"""The shape arithmetic of the verbs that take or return several arrays."""

@@ -26,7 +26,7 @@ from ..steps import Regrouping
 
 
 class VmapAxes(NamedTuple):
-    """One mapped axis: where it is in each operand, if anywhere, and where in each result."""
+    """The `in_axes` and `out_axes` of one `jax.vmap`."""
 
     in_axes: tuple[int | None, ...]
     out_axes: tuple[int, ...]
@@ -34,11 +34,12 @@ class VmapAxes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ApplyPattern:
-    """A pattern bound to its operands' shapes. Its sides have their ellipsis written out.
+    """A pattern of `apply`, matched to its operands' shapes, with any `...` expanded.
 
-    The function is given operands laid out as `inner_operands`, and must return `inner_results`.
-    Without brackets those broadcast against each other. With brackets they have one axis for each
-    mapped factor, and the function sees only the other axes.
+    The operands are rearranged to `inner_operands`, and the results are rearranged from
+    `inner_results`. Without brackets, the inner operands broadcast against each other. With
+    brackets, each factor outside them gets its own axis, which `vmap` maps over, so the function
+    sees only the bracketed axes.
     """
 
     text: str
@@ -46,7 +47,7 @@ class ApplyPattern:
     results: list[Side]
     sizes: dict[str, int]
     has_brackets: bool
-    merges: bool = False  # whether mapped factors that are neighbours everywhere become one axis
+    merges: bool = False  # map over adjacent factors with one `vmap` where possible
 
     @cached_property
     def inner_operands(self) -> list[Side]:
@@ -68,13 +69,16 @@ class ApplyPattern:
         return [regrouping_of(side, inner, self.sizes) for side, inner in pairs]
 
     def after(self, sizes: dict[str, int]) -> list[Regrouping]:
-        """`sizes` also has those that only the function's results give."""
+        """The step for each result. `sizes` comes from `sizes_with`."""
         pairs = zip(self.inner_results, self.results, strict=True)
         return [regrouping_of(inner, side, sizes) for inner, side in pairs]
 
     @cached_property
     def levels(self) -> list[VmapAxes]:
-        """The outermost first. Each counts positions without the axes that those before it took."""
+        """One entry for each nested `vmap`, outermost first.
+
+        Each counts its axes without those that the outer ones have already mapped.
+        """
         operands, results = (
             list(map(labels, x)) for x in (self.inner_operands, self.inner_results)
         )
@@ -90,9 +94,10 @@ class ApplyPattern:
 
     @cached_property
     def along_axis(self) -> int | None:
-        """The first operand's one bracketed axis, if the result is laid out as by `axis=`.
+        """The `axis=` that could replace the nested `vmap`s, or None.
 
-        That axis then stays, or gives way to the axes of a second operand, which are indices.
+        The first operand must have one bracketed axis. In the result that axis must stay in place,
+        be reduced away, or be replaced by the axes of a second operand, as in `jnp.take`.
         """
         (operand, *indices), (result, *more) = self.inner_operands, self.inner_results
         seen = [position for position, axis in enumerate(operand) if _is_seen(axis)]
@@ -103,7 +108,10 @@ class ApplyPattern:
         return seen[0] if labels(result) in layouts else None
 
     def sizes_with(self, shapes: Sequence[Sizes]) -> dict[str, int]:
-        """Check the shapes that the function returned, and take the sizes that only they give."""
+        """All sizes, including those of axes that the function creates.
+
+        Raises if `shapes`, which the function returned, do not fit the pattern.
+        """
         sizes = self.sizes
         for position, (side, shape) in enumerate(zip(self.inner_results, shapes, strict=True)):
             seen = tuple(filter(_is_seen, side)) if self.has_brackets else side
@@ -151,7 +159,7 @@ class ApplyPattern:
 
     @cached_property
     def _merged_factors(self) -> set[str]:
-        """The mapped ones that follow the same mapped factor wherever either of the two stands."""
+        """The mapped factors that always follow the same factor, and so can merge into it."""
         sides = [_one_for_each_factor(side) for side in self.operands + self.results]
         mapped, rows = labels(_mapped(sides[-1])), list(map(labels, sides))
         return {
@@ -162,7 +170,7 @@ class ApplyPattern:
 
     @cached_property
     def _common(self) -> Side:
-        """The layout in which elementwise operands meet, with the fewest transposes."""
+        """The axis order for an elementwise function that needs the fewest transposes."""
         sides = [[t.key for t in tokens_of(side)] for side in self.results + self.operands]
 
         def cost(order: list[str]) -> int:
@@ -182,19 +190,19 @@ def bind_apply_pattern(pattern: str, shapes: tuple[Sizes, ...], given: NamedSize
 
 
 def labels(side: Side) -> tuple[str, ...]:
-    """Equal for axes that are one factor."""
+    """A label for each axis. The same factor has the same label on every side."""
     return tuple(" ".join(t.key for t in axis.tokens) or f"@{axis.span.start}" for axis in side)
 
 
 @lru_cache(maxsize=1024)
 def parse_apply(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]:
-    """The operands' sides and the results', after every check that needs no shape."""
+    """Parse the operands' sides and the results', with every check that needs no shape."""
     operands, results = parse_arrow(pattern, ("[",))
     has_arrow, results = bool(results), results or operands[:1]
     check_inputs(pattern, operands, operands + results, given)
     first: dict[str, Token] = {}
     for side in operands + results:
-        # A function may take a square matrix, so only its own axes may share a name.
+        # Only bracketed axes may share a name, as in a square matrix `[n n]`.
         refuse_repeats(pattern, tokens_of(a for a in side if not _is_seen(a) or len(a.tokens) > 1))
         for token in tokens_of(side):
             if first.setdefault(token.key, token).in_brackets != token.in_brackets:
@@ -218,6 +226,7 @@ def parse_apply(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]
 
 
 def _vanishes(pattern: str, token: Token, has_arrow: bool, operands: list[Side]) -> str:
+    """The error text for an axis outside brackets that a result lacks."""
     if not token.name and token.text != ELLIPSIS:
         return f"each number is an axis of its own, so this `{token.text}` would vanish. Name it."
     rule = f"`{token.text}` would vanish, since "
@@ -232,7 +241,7 @@ def _vanishes(pattern: str, token: Token, has_arrow: bool, operands: list[Side])
 
 
 def _is_seen(axis: Axis) -> bool:
-    """Whether the function gets or makes this axis of an inner side."""
+    """Whether the function itself sees this axis, as opposed to `vmap` mapping over it."""
     return axis.span.in_brackets
 
 
@@ -249,5 +258,6 @@ def _one_for_each_factor(side: Side) -> Side:
 
 
 def _lined_up(side: Side, common: Side) -> Side:
+    """The side in the `common` order, with an axis of size 1 for each factor that it lacks."""
     own = {token.key for token in tokens_of(side)}
     return tuple(axis if axis.tokens[0].key in own else Axis((), axis.span) for axis in common)

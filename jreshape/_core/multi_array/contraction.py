@@ -26,7 +26,7 @@ from .program import Contraction, MultiArrayProgram, as_step_sequences
 
 @lru_cache(maxsize=1024)
 def parse_einsum(pattern: str, given: NamedSizes) -> tuple[tuple[Side, ...], Side]:
-    """The operands' sides and the result's, after every check that needs no shape."""
+    """Parse the operands' sides and the result's, with every check that needs no shape."""
     *inputs, output = parse(pattern, (",", "->"))
     check_inputs(pattern, inputs, inputs, given)
     refuse_repeats(pattern, tokens_of(output))
@@ -57,7 +57,7 @@ def einsum_program(
     sizes = bind(pattern, label_operands(pattern, sides, shapes), given)
 
     def split(side: Side) -> Regrouping:
-        """A name that is there twice is a diagonal, so each place is a factor of its own."""
+        """Give each factor its own axis. A repeated name, which means a diagonal, gets two."""
         tokens, position = tokens_of(side), count()
         return Regrouping(
             tuple(sizes[token.key] for token in tokens),
@@ -74,10 +74,11 @@ def einsum_program(
 
 
 def gradient_program(program: MultiArrayProgram, position: int) -> MultiArrayProgram:
-    """The einsum of the output's gradient, the other operands, and then some constants.
+    """The einsum that gives the gradient of the operand at `position`.
 
-    A factor that the operand has twice was a diagonal, and needs an identity matrix. One that no
-    other array has was summed, and needs a vector of ones to spread it again.
+    Its operands are the output's gradient, the other operands, and some constants. A name that the
+    operand has twice was a diagonal, and needs an identity matrix. A name that no other array has
+    was summed, and needs a vector of ones to broadcast it again.
     """
     operation = program.operation
     assert isinstance(operation, Contraction)
@@ -98,7 +99,7 @@ def gradient_program(program: MultiArrayProgram, position: int) -> MultiArrayPro
 
 
 def _hint_for_unknown(pattern: str, token: Token, inputs: list[Side]) -> str:
-    """A name that is in no operand is misspelt, or is a run of letters as in NumPy's "ij,jk"."""
+    """A hint for a result's name that no operand has: a typo, or letters as in NumPy's "ij,jk"."""
     has_one_word_each = all(len(side) <= 1 for side in inputs)
     if has_one_word_each and set(token.name) <= set(pattern.partition("->")[0]):
         spaced = re.sub(r"(?<=\w)(?=\w)", " ", pattern)
@@ -107,7 +108,7 @@ def _hint_for_unknown(pattern: str, token: Token, inputs: list[Side]) -> str:
 
 
 def _without_stretched_axes(sides: list[Side], shapes: tuple[Sizes, ...]) -> list[Side]:
-    """The axes of `...` broadcast, as in NumPy: a 1 that meets a longer axis is just left out."""
+    """Drop each axis of `...` that has size 1 where another operand's is longer: it broadcasts."""
     rows = [list(zip(side, shape, strict=True)) for side, shape in zip(sides, shapes, strict=True)]
     longer = {_ellipsis_part(axis) for row in rows for axis, size in row if size != 1} - {None}
     return [

@@ -17,7 +17,7 @@ from .program import Concatenation, MultiArrayProgram, as_step_sequences
 def pack_program(
     pattern: str, shapes: tuple[Sizes, ...], labels: tuple[str, ...] = ()
 ) -> MultiArrayProgram:
-    """`labels` are the operands' names in errors."""
+    """The program of `pack`. `labels` are what errors call the operands."""
     before, after = _named_axes(pattern)
     labels = labels or tuple(f"operand {position}" for position in range(len(shapes)))
     if not shapes:
@@ -40,7 +40,7 @@ def pack_program(
 
 
 def unpack_program(pattern: str, shape: Sizes, parts: tuple[Sizes, ...]) -> MultiArrayProgram:
-    """`parts` are the axes that `*` stands for in each result. One size in all may be -1."""
+    """The program of `unpack`. `parts` has the shape of `*` in each result, with at most one -1."""
     before, after = _named_axes(pattern)
     with error_context(f"cannot unpack {shape} into {list(parts)} with {pattern!r}", PatternError):
         if len(shape) != len(before + after) + 1:

@@ -1,4 +1,7 @@
-"""The patterns of `split` and `concat`: a whole with one sum in it, and a part for each term."""
+"""The patterns of `split` and `concat`.
+
+In "b (m + n) -> b m, b n", the whole is the side with the sum. It has one part for each term.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -61,12 +64,16 @@ def swapped_pattern(pattern: str) -> str:
 
 
 def _pieces(whole: Side, sizes: dict[str, int]) -> tuple[int, Sizes, Regrouping, list[Side]]:
-    """The sum's axis and its terms' lengths, the whole as a step, and the whole with each term."""
+    """Take the whole apart at its sum.
+
+    Returns the sum's axis, the length of each term, an identity step that holds the whole's names,
+    and for each term the whole with the sum replaced by that term.
+    """
     axis = next(position for position, written in enumerate(whole) if written.pluses)
     pieces = _with_each_term(whole)
     steps = [regrouping_of(piece, piece, sizes) for piece in pieces]
     lengths = tuple(step.input_shape[axis] for step in steps)
-    # In the whole, the sum is one factor, and its name spells it out.
+    # In the whole, the sum counts as one factor, with a name such as "m+n".
     first, name = (
         steps[0],
         "+".join("*".join(t.text for t in term) or "1" for term in whole[axis].terms),
@@ -92,7 +99,7 @@ def _with_each_term(whole: Side) -> list[Side]:
 
 @lru_cache(maxsize=1024)
 def parse_parts(verb: str, pattern: str, given: NamedSizes) -> _Parts:
-    """The whole and its parts, after every check that needs no shape."""
+    """Parse the whole and its parts, with every check that needs no shape."""
     left, right = parse_arrow(pattern, ("+",))
     wholes, parts = (right, left) if verb == "concat" and right else (left, right)
     whole = _the_whole(verb, pattern, wholes, parts)
@@ -141,7 +148,7 @@ def _the_whole(verb: str, pattern: str, wholes: Sequence[Side], parts: Sequence[
 
 
 def _numbers_paired(pattern: str, part: Side, piece: Side) -> Side:
-    """The part, with each number made the same factor as the equal number in the whole."""
+    """The part, with each number replaced by the equal number in the whole, so they share a key."""
 
     def paired(token: Token) -> Token:
         twins = [other for other in tokens_of(piece) if other.text == token.text]
@@ -157,7 +164,7 @@ def _numbers_paired(pattern: str, part: Side, piece: Side) -> Side:
 def _check_part(
     verb: str, pattern: str, number: int, part: Side, piece: Side, whole: Side, sized: set[str]
 ) -> None:
-    """A part has the factors of its term. Only factors outside the sum may be repeated."""
+    """Check that a part has exactly its term's factors. Only those outside the sum can repeat."""
     in_sum = {token.key for axis in whole if axis.pluses for token in axis.tokens}
     own, expected = ({t.key: t for t in tokens_of(side)} for side in (part, piece))
     lacking = [token for key, token in expected.items() if key not in own]

@@ -1,4 +1,4 @@
-"""A verb of several arrays: steps for each operand, one operation, and steps for each result."""
+"""The program of a multi-array verb: steps for each operand, one operation, and each result's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from ..steps import Regrouping, Steps, transposed
 
 
 class Concatenation(NamedTuple):
-    """Lays its operands end to end along `axis`, where they have these `lengths`."""
+    """Concatenates its operands along `axis`, where they have these `lengths`."""
 
     axis: int
     lengths: Sizes
 
 
 class Split(NamedTuple):
-    """The transpose of a concatenation."""
+    """Splits its operand along `axis` into these `lengths`: the transpose of a concatenation."""
 
     axis: int
     lengths: Sizes
@@ -85,7 +85,7 @@ class MultiArrayProgram:
         )
 
     def transposed(self) -> "MultiArrayProgram":
-        """The backward rule of a concatenation or a cut."""
+        """The program of the gradient, for a concatenation or a split."""
         assert not isinstance(self.operation, Contraction)
         operation = (Concatenation if isinstance(self.operation, Split) else Split)(*self.operation)
         operands, results = (tuple(map(transposed, x)) for x in (self.results, self.operands))

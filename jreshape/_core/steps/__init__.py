@@ -1,4 +1,4 @@
-"""The kinds of step that a plan is made of. A step shares its file with its transpose."""
+"""The kinds of step that a plan is made of. Each file has a step and its transpose."""
 
 from typing import TypeAlias
 

@@ -1,4 +1,4 @@
-"""What every step says about itself. A plan's features are each a fold over these methods."""
+"""The interface of a step. A plan gets each feature by combining these methods over its steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,11 +15,12 @@ from ..stored import stored_as
 
 Axes: TypeAlias = frozenset[int]
 Steps: TypeAlias = tuple["Step", ...]
-Carried: TypeAlias = list[tuple[int, ...]]  # for each axis, the plan's input axes that it holds
+# for each axis, the plan's input axes that it holds whole
+Carried: TypeAlias = list[tuple[int, ...]]
 
 
 class Step(ABC):
-    """A frozen dataclass. It is stored under its class's name, with its fields."""
+    """One step of a plan. Subclasses are frozen dataclasses, stored by class name and fields."""
 
     if TYPE_CHECKING:  # At run time a property would hide a field of the same name.
 
@@ -44,30 +45,30 @@ class Step(ABC):
 
     @abstractmethod
     def operations(self) -> Sequence[AnyOperation]:
-        """What carries the step out."""
+        """The array operations that compute this step."""
 
     @abstractmethod
     def transposed(self) -> Steps:
-        """The backward rule. A reduction is read as a sum."""
+        """The linear transpose, for the gradient. Any reduction is treated as a sum."""
 
     @abstractmethod
     def inverse(self) -> Steps:
-        """What gives the input back exactly. A ShapeError gives the reason why nothing does."""
+        """The steps that recover the input exactly. If there are none, a ShapeError says why."""
 
     def undone(self) -> Steps:
-        """What `undo` does. It may also go back where there is no exact inverse."""
+        """The steps that `undo` runs. These may exist without an exact inverse, as for overlaps."""
         return self.inverse()
 
     @abstractmethod
     def varying_after(self, varying: Axes) -> Axes:
-        """The output axes along which a mask varies, given those of the input."""
+        """The output axes along which the padding mask varies, given the input's."""
 
     @abstractmethod
     def on_mask(self, varying: Axes) -> Steps:
         """The same step, for a mask that has size 1 along all but the `varying` axes."""
 
     def fused_after(self, earlier: "Step") -> Steps | None:
-        """What does the work of both with less, or None if both must stay."""
+        """Cheaper steps that equal `earlier` followed by this one, or None if there are none."""
         try:
             return () if earlier.inverse() == (self,) else None
         except ShapeError:
@@ -75,15 +76,18 @@ class Step(ABC):
 
     @abstractmethod
     def notes(self) -> list[str]:
-        """What a plan's description says of it, after the shapes."""
+        """The phrases that this step adds to a plan's description, such as " by max"."""
 
     @abstractmethod
     def stages(self) -> list[Stage]:
-        """Its picture."""
+        """The stages that this step adds to a plan's picture."""
 
 
 class Reducing(Step):
-    """A step that reduces `axes` of the array that `gathering` makes. It leaves out its padding."""
+    """A step that runs the `gathering` steps, and then reduces `axes` of their result.
+
+    Padding that the step itself adds does not count in the reduction.
+    """
 
     if TYPE_CHECKING:
 
@@ -108,11 +112,11 @@ class Reducing(Step):
 
     @abstractmethod
     def lined_up(self) -> Step:
-        """From the output to the shape of the gathered array, with size 1 along `axes`."""
+        """The step that puts the reduced `axes` back with size 1, as `keepdims` does."""
 
     @abstractmethod
     def reduces_along(self, input_axes: Axes) -> bool:
-        """Whether any result has elements from two positions along one of these axes."""
+        """Whether the step combines elements from different positions along any of `input_axes`."""
 
     def inverse(self) -> Steps:
         raise ShapeError("it reduces data.")
@@ -125,27 +129,30 @@ class Resizable(Step):
 
     @abstractmethod
     def with_axes(self, source: int, target: int, count: int, sizes: Sizes) -> Self:
-        """With `sizes` in place of `count` axes that pass through, from `source` to `target`."""
+        """A copy in which `count` untouched axes are replaced by axes of these `sizes`.
+
+        The axes start at position `source` in the input, and at `target` in the output.
+        """
 
     @abstractmethod
     def carried_after(self, carried: Carried) -> Carried:
-        """The plan's input axes that each output axis holds whole, given those of the input."""
+        """Given `carried` for this step's input axes, the same for its output axes."""
 
     @abstractmethod
     def with_input_shape(self, shape: Sizes) -> Self:
-        """For an input that differs only along axes that the step keeps whole."""
+        """A copy for this input shape, which may differ only in axes that the step keeps whole."""
 
     @abstractmethod
     def with_output_shape(self, shape: Sizes) -> Self:
-        """For an output that came back at another scale."""
+        """A copy that is rescaled to give this output shape."""
 
     def with_sizes(self, sizes: Mapping[str, int], window: Sizes) -> Self:
-        """With new sizes for the factors of these names, and for its windows if it has any."""
+        """A copy with new `sizes` for its named factors, and a new `window` size if it has one."""
         return self
 
 
 class AxisByAxis(Step):
-    """A step that splits and merges nothing. It is also the operation that carries it out."""
+    """A step that neither splits nor merges axes. It lowers to a single operation: itself."""
 
     if TYPE_CHECKING:
 

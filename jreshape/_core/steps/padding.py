@@ -16,10 +16,12 @@ from .base import AlongAxes, Axes, AxisByAxis, Step, Steps, mask_shape
 
 @dataclass(frozen=True)
 class Padding(AlongAxes):
-    """As `numpy.pad`. With the constant mode and no `value` it adds zeros, which are not data.
+    """Pads as `numpy.pad` does.
 
-    A plan's mask is False wherever this adds an element, even a copy. So a step that only moves
-    elements must not be composed of a padding and a cropping.
+    In constant mode with no `value` it adds zeros that are not data: reductions skip them.
+
+    A plan's mask is False for every added element, even a copy. So do not build a step that only
+    moves elements from a padding and a cropping: its mask would be wrong.
     """
 
     input_shape: Sizes
@@ -28,7 +30,7 @@ class Padding(AlongAxes):
     mode: PadMode = "constant"
     value: Number | Neutral | None = field(default=None, compare=False)
     ellipsis: EllipsisAxes | None = None
-    # Plans compare by this, because 0.0 equals -0.0 and NaN does not equal itself.
+    # Equality uses this instead of `value`, because 0.0 == -0.0 and NaN != NaN.
     _value_text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +48,7 @@ class Padding(AlongAxes):
 
     @property
     def is_data(self) -> bool:
+        """Whether the user chose what the padding holds, so that reductions count it."""
         return self.mode != "constant" or self.value is not None
 
     def blank(self) -> "Padding":
@@ -63,7 +66,7 @@ class Padding(AlongAxes):
         return RealSpan(tuple(split_into), strides, start, start + self.input_shape[axis])
 
     def along(self, varying: Axes) -> "Padding":
-        """Its part along the axes that a mask already has."""
+        """This padding restricted to the `varying` axes, for a mask of size 1 along the others."""
         widths = tuple(pair if axis in varying else (0, 0) for axis, pair in enumerate(self.widths))
         return Padding(mask_shape(self.input_shape, varying), widths)
 
@@ -77,7 +80,7 @@ class Padding(AlongAxes):
         return varying.union(self.axes)
 
     def on_mask(self, varying: Axes) -> Steps:
-        """The caller brings in the other padded axes, from iotas."""
+        """Pad only the `varying` axes. The caller masks the other padded axes itself."""
         return (self.along(varying),) * bool(varying.intersection(self.axes))
 
     def with_axes(self, source: int, target: int, count: int, sizes: Sizes) -> Self:
@@ -90,7 +93,7 @@ class Padding(AlongAxes):
         )
 
     def with_output_shape(self, shape: Sizes) -> Self:
-        """The real part keeps its share of each axis, rounded up."""
+        """Scale the padding with the output. The unpadded length is rounded up."""
         lengths, widths = list(shape), list(self.widths)
         for axis in self.axes:
             up, down = ratio(shape[axis], self.output_shape[axis])
@@ -127,7 +130,11 @@ class Padding(AlongAxes):
 
 @dataclass(frozen=True)
 class Cropping(AxisByAxis):
-    """Cuts off what `padding` adds. If that holds copies, they are added back to their sources."""
+    """Removes what `padding` adds.
+
+    If the padding copies elements, as "edge" does, this is its transpose: each copy is added back
+    to the element that it came from.
+    """
 
     padding: Padding
 

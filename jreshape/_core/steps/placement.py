@@ -10,7 +10,7 @@ from .base import Axes, AxisByAxis, Step, Steps
 
 @dataclass(frozen=True)
 class Placement(AxisByAxis):
-    """Gives the array a sharding. The steps since the last one may move data between devices."""
+    """Shards the array. The steps since the previous `Placement` may move data between devices."""
 
     input_shape: Sizes
     sharding: Hashable
@@ -41,7 +41,7 @@ class Placement(AxisByAxis):
 
 
 def with_out_sharding(steps: Steps, sharding: Hashable) -> Steps:
-    """The steps, ending in this sharding and not in an earlier one."""
+    """The steps followed by this sharding, which replaces any sharding that they ended in."""
     if sharding is None:
         return steps
     kept = steps[:-1] if isinstance(steps[-1], Placement) else steps

@@ -15,7 +15,10 @@ from .windows import Window, Windows
 
 @dataclass(frozen=True)
 class Pooling(AxisByAxis, Reducing):
-    """`padding` is added first, and is left out of the result. Every window has a real element."""
+    """Reduces each window.
+
+    `padding` is added first, and does not count in the reduction. No window is all padding.
+    """
 
     sliding: Windows
     reducer: str
@@ -51,7 +54,7 @@ class Pooling(AxisByAxis, Reducing):
         )
 
     def unfused(self) -> Sequence[AnyOperation]:
-        """The same result from operations that store every window."""
+        """Equivalent operations that build all windows and then reduce them, for the exporters."""
         padding = [replace(self.padding, value=Neutral(self.reducer))] if self.padding else []
         return [*padding, self.sliding, Reduce(self.shape, self.axes, self.reducer, self.real)]
 
@@ -81,14 +84,17 @@ class Pooling(AxisByAxis, Reducing):
 
     @property
     def _reduction(self) -> Regrouping:
-        """From the windows to the output."""
+        """The regrouping that drops the axes within each window."""
         sizes = self.sliding.output_shape
         axes = one_axis_each(range(len(sizes)))
         return Regrouping(sizes, axes, axes[: len(self.input_shape)], ("",) * len(sizes))
 
 
 def pooled(windows: Step, later: Step) -> Steps | None:
-    """Windows and a reduction of just the windows' own axes, as a pooling and what is left."""
+    """Fuse windows with a `later` reduction over exactly the axes within each window.
+
+    The result is a pooling and a regrouping, or None if the two steps are anything else.
+    """
     if not (isinstance(windows, Windows) and isinstance(later, Reduction)):
         return None
     whole, rank = later.regrouping, len(windows.input_shape)

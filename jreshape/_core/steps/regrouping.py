@@ -1,4 +1,4 @@
-"""Splitting axes into factors and grouping them anew, with repeats or with a reduction."""
+"""The steps that split axes into factors and regroup them, with repeats or a reduction."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from .padding import Padding
 
 
 class Regrouping(Factoring, Resizable):
-    """The commonest step. Swapping its two sides gives its inverse."""
+    """A reshape, transpose and broadcast in one. Swapping its two sides gives its inverse."""
 
     def operations(self) -> Sequence[AnyOperation]:
         output = Reshape(self.output_shape)
@@ -59,7 +59,10 @@ class Regrouping(Factoring, Resizable):
         return frozenset(i for i, axis in enumerate(self.target) if carried.intersection(axis))
 
     def on_mask(self, varying: Axes) -> tuple["Regrouping"]:
-        """A factor that does not vary is left out, or is repeated if it joins one that does."""
+        """Drop the factors along which the mask is constant.
+
+        One that shares an output axis with a varying factor is repeated instead.
+        """
         needed = self.factors_of(varying).union(
             *(self.target[axis] for axis in self.varying_after(varying))
         )
@@ -69,7 +72,7 @@ class Regrouping(Factoring, Resizable):
 
     def fused_after(self, earlier: Step) -> Steps | None:
         if isinstance(earlier, Regrouping) and (both := earlier.followed_by(self)):
-            # A factor of size 1 that one side drops and the other adds changes nothing either.
+            # Dropping a factor of size 1 and adding another is still the identity.
             kept = both.without({*both.reduced, *both.repeated})
             return () if kept.source == kept.target and not both.repeats_data else (both,)
         if isinstance(earlier, Reduction) and not self.repeated:
@@ -130,9 +133,9 @@ class Regrouping(Factoring, Resizable):
 
 @dataclass(frozen=True)
 class Reduction(Reducing):
-    """A regrouping that reduces the factors which only its source has.
+    """A regrouping that reduces the factors that its target lacks.
 
-    `padding` is added first, and is left out of the result.
+    `padding` is added first, and does not count in the reduction.
     """
 
     regrouping: Regrouping
@@ -161,9 +164,9 @@ class Reduction(Reducing):
 
     @cached_property
     def split(self) -> Regrouping:
-        """From the padded input to one axis for each factor: the array that is reduced."""
+        """The step before the reduction: it gives each factor of the padded input its own axis."""
         whole = self.regrouping
-        if callable(self.reducer):  # as in einops, it sees every factor, the reduced ones last
+        if callable(self.reducer):  # as in einops, a function gets all factors, reduced ones last
             return replace(whole, target=one_axis_each([*factors(whole.target), *whole.reduced]))
         # Reducing a factor of size 1 still sets the dtype, as in `any` or the mean of integers.
         simple = whole.without_units(keep=whole.reduced).with_neighbours_joined()
@@ -171,7 +174,7 @@ class Reduction(Reducing):
 
     @cached_property
     def merge(self) -> Regrouping:
-        """From what is left of the split array to the output."""
+        """The step after the reduction: it groups the remaining factors into the output's axes."""
         kept = [f for f in factors(self.split.target) if f not in self.regrouping.reduced]
         target = tuple(tuple(f for f in axis if f in kept) for axis in self.regrouping.target)
         return replace(self.split, source=one_axis_each(kept), target=target)
@@ -222,7 +225,7 @@ class Reduction(Reducing):
         return self.regrouping.varying_after(varying)
 
     def on_mask(self, varying: Axes) -> Steps:
-        """Its own padding is left out, and every group has a real element."""
+        """A result is real if any element of its group is."""
         (regrouping,) = self.regrouping.on_mask(varying)
         kept = one_axis_each(f for f in factors(regrouping.source) if f not in regrouping.reduced)
         return (
@@ -237,7 +240,7 @@ class Reduction(Reducing):
         return None
 
     def with_regrouping(self, fused: Regrouping | None) -> Steps | None:
-        # A reduction that is left with no factor to reduce would no longer set the result's dtype.
+        # Keep a factor to reduce: even one of size 1 sets the result's dtype.
         if callable(self.reducer) or fused is None or not fused.reduced or fused.repeated:
             return None
         return (replace(self, regrouping=fused),)

@@ -18,7 +18,7 @@ from .base import AlongAxes, Axes, AxisByAxis, Steps, mask_shape
 
 @stored_as("window")
 class Window(NamedTuple):
-    """Windows along one axis, which they fit exactly."""
+    """The windows along one axis. The last window ends exactly where the axis does."""
 
     axis: int
     size: int
@@ -39,10 +39,13 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows(AlongAxes):
-    """Each axis of `windows` now counts its windows, and gains an axis of their size at the end.
+    """Takes sliding windows.
 
-    Windows that neither overlap nor leave gaps are a regrouping instead. `margins` has, for each
-    of `windows`, how much of its axis is padding, which `undo` can do without.
+    Each windowed axis becomes the number of windows, and an axis of the window's size is appended.
+    Windows that neither overlap nor leave gaps use a `Regrouping` instead.
+
+    `margins` has the (before, after) padding of each windowed axis. `undo` does not need the
+    windows to cover it.
     """
 
     input_shape: Sizes
@@ -66,7 +69,7 @@ class Windows(AlongAxes):
         return (Overlapping(self, averages=False),)
 
     def inverse(self) -> Steps:
-        self.undone()  # a gap is the graver reason
+        self.undone()  # if the windows also leave gaps, report that instead
         raise ShapeError("its windows overlap. plan.undo(y) averages them.")
 
     def undone(self) -> Steps:
@@ -175,7 +178,8 @@ def _covers(window: Window, count: int, start: int, stop: int) -> bool:
     if (dilation == 1 and stride <= size) or (stride == 1 and surely_less(dilation - 1, count)):
         return True
     if any(map(is_symbolic, (count, start, stop))):
-        # One place of the windows may pass over all of it, as the middle one does with "same".
+        # With stride 1, one offset within the window may sweep the whole range, as the centre does
+        # with "same" padding.
         return stride == 1 and start % dilation == 0 and surely_less(stop - start - 1, count)
 
     def is_covered(position: int) -> bool:
@@ -183,6 +187,6 @@ def _covers(window: Window, count: int, start: int, stop: int) -> bool:
         places = range(first, min(size, position // dilation + 1))
         return any((position - place * dilation) % stride == 0 for place in places[:stride])
 
-    # A gap lies near an end, or else repeats within this distance.
+    # Coverage is periodic away from the ends, so only this much of each end needs checking.
     positions, reach = range(start, stop), 2 * stride * dilation
     return all(map(is_covered, chain(positions[:reach], positions[-reach:])))

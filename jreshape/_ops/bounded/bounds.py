@@ -1,4 +1,4 @@
-"""Bounds: the largest size of each axis, where None stands for the next power of two."""
+"""Bounds: the largest size of each axis. None rounds the actual size up to a power of two."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -24,7 +24,10 @@ def as_bound(bound: Any) -> OpenBound:
 
 
 def resolve_bound(bound: OpenBound, sizes: Sequence[int | None]) -> Sizes:
-    """`bound` with each None worked out from `sizes`, in which None is a size that is unknown."""
+    """Replace each None in `bound` by that axis's size, rounded up to a power of two.
+
+    In `sizes`, None marks a size that is not known while tracing.
+    """
     if None not in bound:
         return cast(Sizes, bound)
     limits = []

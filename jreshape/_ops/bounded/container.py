@@ -1,4 +1,4 @@
-"""`Bounded`: an array whose sizes are values, inside a buffer whose shape is static."""
+"""`Bounded`: an array whose sizes are known only at run time, in a buffer of static shape."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from ..inputs.host_arrays import is_traced, to_host
 from .bounds import BoundLike
 from .ragged import pad_array, pad_examples
 
-if TYPE_CHECKING:  # A default needs Python 3.13 at run time, and only type checkers read it.
+if TYPE_CHECKING:  # A TypeVar's default needs Python 3.13, and only type checkers read it.
     from typing_extensions import TypeVar
 
     Data = TypeVar("Data", bound=Array, default=Array, covariant=True)
@@ -180,7 +180,7 @@ jax.export.register_pytree_node_serialization(
 
 
 def well_formed(x: Bounded) -> Bounded:
-    """`x` with three plain arrays, if their shapes and dtypes fit together."""
+    """`x` with its three fields as arrays. Raises if their shapes or dtypes do not agree."""
     data, dims, valid = map(_as_part, (x.data, x.dims, x.valid))
     batch = dims.shape[:-1]
     is_integer = dims.size == 0 or dims.dtype.kind in "iu"
@@ -198,7 +198,7 @@ def well_formed(x: Bounded) -> Bounded:
 
 
 def check_dims(dims: NumPyArray, bound: Sizes) -> None:
-    """Refuse known sizes that no array in a buffer of shape `bound` can have."""
+    """Refuse `dims` that are negative or larger than `bound`."""
     for row in dims.reshape(prod(dims.shape[:-1]), len(bound)).tolist():
         if not all(0 <= size <= limit for size, limit in zip(row, bound, strict=True)):
             raise ShapeError(

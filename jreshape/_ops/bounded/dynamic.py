@@ -115,8 +115,8 @@ def reshape_dynamic(
            [0, 0, 0, 0]], dtype=int32)
     """
     if type(x) is np.ndarray and bound is None and out_sharding is None and on_error == "raise":
-        # A fast path. NumPy's rules are the same, except that it reads any negative size as -1.
-        # What it refuses goes on to the general path, which explains the error or reads floats.
+        # A fast path. NumPy's rules are the same, except that it reads any negative size as -1. If
+        # NumPy refuses, the general path below explains the error, or accepts whole floats.
         sizes = shape.tolist() if type(shape) is np.ndarray else shape
         try:
             if type(sizes) in (list, tuple) and min(sizes) >= -1:
@@ -227,7 +227,7 @@ def _reshape_within(
 
 
 def _as_bounded(x: Any) -> Bounded:
-    """One example, which fills its bound unless it is a `Bounded` already."""
+    """`x` as a `Bounded` of one example. A plain array is its own bound."""
     if not isinstance(x, Bounded):
         x = as_array(x)
         return Bounded(x, as_tensor(within_limit(x.shape)))
@@ -241,7 +241,7 @@ def _as_bounded(x: Any) -> Bounded:
 
 
 def _known_source_dims(source: Bounded) -> Sizes | None:
-    """The input's real sizes, or None if only the program knows them. Unsound ones raise."""
+    """The input's unpadded sizes, or None if they are traced. Raises if they are invalid."""
     if is_traced([source.dims, source.valid]) or any(map(is_symbolic, source.data.shape)):
         return None
     if not source.valid:
@@ -252,7 +252,7 @@ def _known_source_dims(source: Bounded) -> Sizes | None:
 
 
 def _stated_sizes(shape: Any, rank: int) -> list[int | None]:
-    """Each size that a shape gives outright, and None for one that is traced or is -1."""
+    """Each entry of `shape` that is known while tracing, and None for a traced one or a -1."""
     if is_tracer(shape):
         return [None] * rank
     entries = shape if is_traced(shape) else known_entries(shape)

@@ -76,7 +76,10 @@ def _padded(leaves: list[Any], bound: Any) -> tuple[NumPyArray, NumPyArray]:
 
 
 def _of_one_rank(arrays: list[NumPyArray], bound: Any) -> list[NumPyArray]:
-    """`[]` cannot say what its items would look like, so the others say it, or else the bound."""
+    """Give all arrays one rank.
+
+    An empty list has no inner axes, so it takes them from the other examples, or else the bound.
+    """
     rank = max(array.ndim for array in arrays)
     full = [array.shape for array in arrays if array.ndim == rank]
     sizes = tuple(map(max, zip(*full, strict=True)))

@@ -1,4 +1,4 @@
-"""The compiled program that reshapes within a bound: one gather, at positions that are computed."""
+"""The compiled program of a bounded reshape: one gather, at indices computed from the shape."""
 
 from functools import partial
 from itertools import chain
@@ -35,7 +35,7 @@ def _reshape(
     raises: bool,
     out_sharding: OutSharding,
 ) -> Bounded[jax.Array]:
-    """`source` in the sizes of `shape`. A bad shape raises, or gives a result that is not valid."""
+    """Reshape `source` to `shape`. A bad shape raises if `raises`, or else clears `valid`."""
     shape = _replicated(lax.stop_gradient(shape))
     source_bound, claimed_dims = source.data.shape, _replicated(source.dims)
     source_dims = lax.clamp(np.int32(0), claimed_dims.astype(jnp.int32), as_tensor(source_bound))
@@ -46,14 +46,14 @@ def _reshape(
         valid = raise_unless(valid, partial(explain_bad_shape, bound), claimed_dims, shape)
     dims = lax.select(valid, dims, lax.full_like(dims, 0))
     flat = _flat_and_whole(summed_over_devices(source.data), may_move=out_sharding is not None)
-    if flat.size == 0:  # Without an opaque zero to read, XLA folds the result and drops the check.
+    if flat.size == 0:  # Gather from a zero that XLA cannot fold away, or it drops the check too.
         flat = lax.optimization_barrier(lax.full_like(flat, 0, shape=(1,)))
     positions = _row_major_positions(dims, bound)
     if has_padding:
         positions = _in_padded_buffer(positions, source_dims, source_bound)
     values = flat.at[positions].get(mode="clip", wrap_negative_indices=False)
     padding = lax.full_like(values, 0)
-    if raises:  # A TPU goes on after a callback's error, so the result must not look like data.
+    if raises:  # A TPU keeps running after a callback fails, so the result must not look like data.
         padding = lax.select(valid, padding, _poisoned(values, valid))
     data = lax.select(inside_dims(dims, valid, bound), values, padding)
     wanted = resolve(out_sharding, bound, flat)
@@ -64,7 +64,7 @@ bounded_reshape = Executable(_reshape, static_argnums=(2, 3, 4, 5))
 
 
 def _poisoned(values: jax.Array, valid: jax.Array) -> jax.Array:
-    """Unless `valid`: NaN, whose gradient is NaN too, or the integer that is furthest from 0."""
+    """What fills an invalid result: NaN with a NaN gradient, or the integer furthest from 0."""
     if jnp.issubdtype(values.dtype, jnp.inexact):
         zero = lax.full_like(values, 0, shape=())
         return values * (zero / lax.select(valid, zero + 1, zero))
@@ -75,7 +75,7 @@ def _poisoned(values: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 def explain_bad_shape(bound: Sizes, source_dims: list[int], shape: list[float]) -> NoReturn:
-    """Raise on the host what the program found. If the shape is sound, the input was not."""
+    """Raise the error for a run-time check that failed: either the shape or the input is bad."""
     if all(size >= 0 for size in source_dims):
         known_dims(tuple(source_dims), shape, bound)
     raise ShapeError(
@@ -85,7 +85,7 @@ def explain_bad_shape(bound: Sizes, source_dims: list[int], shape: list[float]) 
 
 
 def _replicated(x: Array) -> jax.Array:
-    """`x` whole on every device of its Explicit mesh, if it is on one."""
+    """`x` replicated over its Explicit mesh, if it is on one."""
     sharding = explicit_sharding(x)
     if sharding is None or not any(layout_of(sharding)):
         return jnp.asarray(x)
@@ -93,7 +93,7 @@ def _replicated(x: Array) -> jax.Array:
 
 
 def _flat_and_whole(data: jax.Array, may_move: bool) -> jax.Array:
-    """Any output element may come from any input element, so each device needs them all."""
+    """`data`, flattened and replicated: any output element may come from any input element."""
     sharding = explicit_sharding(data)
     if sharding is not None and not may_move:
         for name in chain.from_iterable(layout_of(sharding)):

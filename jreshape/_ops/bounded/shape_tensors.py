@@ -23,7 +23,7 @@ _REFUSED_SIZE = -2
 
 
 def known_entries(shape: Any) -> list[Any]:
-    """Python numbers, which no dtype can truncate. Whole floats become integers."""
+    """The entries of `shape` as Python numbers, which cannot overflow. Whole floats become ints."""
     if isinstance(shape, (np.ndarray, jax.Array)):
         _check_tensor(shape)
         tensor = to_host(shape)
@@ -49,9 +49,9 @@ def known_sizes(shape: Any) -> Sizes:
 
 
 def known_dims(source: Sizes | None, shape: Any, bound: OpenBound) -> Sizes:
-    """The real sizes for a known shape. Every run-time message comes from here too.
+    """The output's sizes, for a shape that is known on the host. Run-time errors reuse its text.
 
-    With no `source`, the count is left unchecked and a -1 stays.
+    If `source` is None, the element count is not checked, and a -1 is left in place.
     """
     origin, entries = "" if source is None else f" {source}", tuple(known_entries(shape))
     with error_context(f"cannot reshape{origin} to {entries} in the bound {bound}"):
@@ -63,7 +63,7 @@ def known_dims(source: Sizes | None, shape: Any, bound: OpenBound) -> Sizes:
 
 
 def as_tensor(shape: Any) -> Array:
-    """A tensor for `traced_dims`. A known size past int32 becomes -2, which is invalid."""
+    """`shape` as a tensor for `traced_dims`. A size too large for int32 becomes the invalid -2."""
     tensor: Array
     if is_tracer(shape):
         tensor = shape
@@ -80,7 +80,7 @@ def as_tensor(shape: Any) -> Array:
 
 
 def traced_dims(count: jax.Array, shape: jax.Array, bound: Sizes) -> tuple[jax.Array, jax.Array]:
-    """The real sizes for `count` elements, and whether the shape is valid."""
+    """The output's sizes for an input of `count` elements, and whether `shape` is valid."""
     # These are plain primitives, because jax.numpy's wrappers would slow the first call.
     limits, ones = as_tensor(bound), np.ones(len(bound), np.int32)
     sizes = shape.astype(jnp.int32)

@@ -23,7 +23,7 @@ def is_traced(value: object) -> bool:
 
 
 def is_list_of_numbers(value: object) -> bool:
-    """Whether a list or plain tuple, perhaps nested, spells an array rather than a pytree."""
+    """Whether `value` is a list or plain tuple of numbers, perhaps nested, and so is one array."""
     if not isinstance(value, list | tuple) or hasattr(value, "_fields"):  # a NamedTuple is a record
         return False
     return all(isinstance(item, NUMBERS) or is_list_of_numbers(item) for item in value)
@@ -48,7 +48,7 @@ def to_host(x: Any) -> NumPyArray:
 
 
 def in_one_dtype(arrays: Sequence[NumPyArray]) -> list[NumPyArray]:
-    """The arrays in their common dtype. An empty one has no say: `[]` would make all floats."""
+    """The arrays in their common dtype. Empty ones are ignored, since NumPy makes `[]` float64."""
     filled = [array for array in arrays if array.size] or arrays[:1]
     dtype = filled[0].dtype
     if any(array.dtype != dtype for array in filled):

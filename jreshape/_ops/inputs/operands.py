@@ -20,7 +20,7 @@ from .host_arrays import NUMBERS, is_list_of_numbers, to_host
 from .promotion import check_nothing_is_lost, with_traced_numbers_converted
 
 jax.tree_util.register_static(Shape)
-# A static value has no leaves for `jnp.array` to take a dtype from, and it would pick floats.
+# A static pytree has no leaves, so without this `jnp.array(shape)` would give floats.
 Shape.__jax_array__ = lambda self: jnp.array(tuple(self), int)  # type: ignore[attr-defined]
 
 PYTHON_NUMBERS = frozenset((bool, int, float, complex))
@@ -39,7 +39,7 @@ def as_array(x: Any) -> Array:
     if isinstance(x, list) or is_list_of_numbers(x):
         return _stack(x)
     if isinstance(x, int | float | complex):
-        # JAX has no room for a wide number, and `to_jax` says so if one has to go there.
+        # A number too large for 32 bits stays in NumPy. `to_jax` refuses it if it is needed in JAX.
         fits = -(2**31) <= x < 2**31 if isinstance(x, int) else not _LARGEST < abs(x) < inf
         return jnp.asarray(x) if fits else np.asarray(x)
     if getattr(x, "__jax_array__", None):  # an nnx.Param, for one
@@ -57,7 +57,7 @@ def as_array(x: Any) -> Array:
 
 
 def as_arrays(items: Iterable[Any]) -> list[Array]:
-    """Arrays that are to meet. Beside NumPy arrays alone, a Python number stays in NumPy."""
+    """One call's operands as arrays. Python numbers go to NumPy if all the arrays are NumPy."""
     arrays: list[Any] = [
         x if type(x) is np.ndarray or type(x) in PYTHON_NUMBERS else as_array(x) for x in items
     ]
@@ -69,7 +69,7 @@ def as_arrays(items: Iterable[Any]) -> list[Array]:
 
 
 def is_tree(x: Any) -> bool:
-    """Whether `x` holds arrays to be treated one by one, and is not itself read as an array."""
+    """Whether `x` is a pytree to map over, as opposed to a value that converts to one array."""
     if isinstance(x, _NEVER_TREES) or x is None or is_list_of_numbers(x):
         return False
     if isinstance(x, list):
@@ -83,7 +83,7 @@ def is_leaf(x: object) -> bool:
 
 
 def stacked_tree(trees: list[Any]) -> Any:
-    """A list of pytrees as one, with each leaf stacked."""
+    """Stack a list of pytrees of one structure, leaf by leaf."""
     structures: list[object] = [jax.tree.structure(tree, is_leaf) for tree in trees]
     for position, structure in enumerate(structures):
         if structure != structures[0]:
@@ -95,7 +95,7 @@ def stacked_tree(trees: list[Any]) -> Any:
 
 
 def ready_to_join(items: Iterable[Any], verb: str, noun: str = "operand") -> list[Array]:
-    """Arrays that are all in JAX or all in NumPy, and lose no value in their common dtype."""
+    """Prepare items for joining: all JAX or all NumPy, and unchanged by their common dtype."""
     arrays = as_arrays(items := list(items))
     if namespace(*arrays) is not np and not all(isinstance(x, jax.Array) for x in arrays):
         arrays = list(map(to_jax, arrays))

@@ -28,10 +28,11 @@ def common_dtype(arrays: Sequence[Array], verb: str) -> DType:
 def check_nothing_is_lost(
     arrays: Sequence[Array], names: Iterable[str], verb: str, given: Sequence[object] = ()
 ) -> None:
-    """Promotion can round or wrap an integer, and overflow a weakly typed float.
+    """Refuse arrays whose promotion would round or wrap an integer, or overflow a float.
 
-    Known values are checked. Traced ones are refused if their dtype has a value that would change.
-    `given` has what each array was made of, which may be known though the array is traced.
+    Known values are checked directly. A traced array is refused if any value of its dtype could
+    change. `given` has the user's original items: a Python number is known even if `jit` has turned
+    its array into a tracer.
     """
     if len({x.dtype for x in arrays}) <= 1:
         return
@@ -89,6 +90,7 @@ def checked_at_run_time(
 
 
 def _values_of(source: object, traced: Array) -> Array:
+    """The concrete values of `source` if it has any, and else the tracer that was made from it."""
     if isinstance(source, jax.Array):
         return source
     is_on_host = isinstance(source, int | float | complex | np.generic | np.ndarray | list | tuple)
@@ -103,7 +105,7 @@ def is_known(x: object) -> bool:
 
 def fits(x: Array, dtype: DType, may_round: bool = False) -> bool:
     """Whether the known values of `x` are the same in `dtype`."""
-    if jax.sharding.get_abstract_mesh().manual_axes:  # In `shard_map`, JAX evaluates nothing early.
+    if jax.sharding.get_abstract_mesh().manual_axes:  # `shard_map` cannot evaluate at trace time.
         x = np.asarray(x)
     with jax.ensure_compile_time_eval():
         return bool(survives(x, dtype, may_round).all())
@@ -117,8 +119,8 @@ def survives(x: Array, dtype: DType, may_round: bool) -> Array:
     if may_round and is_kind(jnp.inexact):
         lost = (xp.isfinite(x) & ~xp.isfinite(there)) | (xp.isnan(there) & ~xp.isnan(x))
         return ~(lost if is_kind(jnp.complexfloating) else lost | (xp.imag(x) != 0))
-    # A cast that wraps comes back right but changes the sign. One that saturates comes back right
-    # for the largest integer, which it then rounded up.
+    # A round trip alone misses two cases. A cast that wraps restores the value, but has the wrong
+    # sign in between. A cast that saturates restores the largest integer, which was rounded up.
     kept = (converted(there, x.dtype) == x) & ((xp.real(there) < 0) == (xp.real(x) < 0))
     for whole, rounded in ((x, there), (there, x)):
         if jnp.issubdtype(whole.dtype, jnp.integer) and jnp.issubdtype(rounded.dtype, jnp.inexact):
@@ -134,7 +136,7 @@ def converted(x: Array, dtype: DType) -> Array:
 
 
 def holds_every_value(common: DType, dtype: DType) -> bool:
-    """A float may be rounded, but not overflow."""
+    """Whether `common` holds every value of `dtype`. A float may be rounded, but not overflow."""
     if not (jnp.issubdtype(dtype, jnp.number) and jnp.issubdtype(common, jnp.number)):
         return True
     if jnp.issubdtype(dtype, jnp.inexact):

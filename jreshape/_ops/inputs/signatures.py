@@ -1,4 +1,4 @@
-"""The static type of whatever takes an array or a pytree first, and returns the same kind."""
+"""Type-checker overloads for functions that take an array or pytree, and return the same kind."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
@@ -14,7 +14,7 @@ Numbers: TypeAlias = Sequence["complex | Numbers"]
 
 
 class ArrayFunction(Protocol[Options]):
-    """A list of arrays is stacked, a list of pytrees leaf by leaf, and numbers are an array."""
+    """A function of an array or a pytree. A list is stacked, so it returns its items' type."""
 
     @overload
     def __call__(self, x: jax.Array, /, *a: Options.args, **k: Options.kwargs) -> jax.Array: ...
@@ -48,5 +48,5 @@ def array_function(
 
 
 def array_method(method: Callable[Concatenate[Any, Any, Options], Any]) -> ArrayFunction[Options]:
-    """The same for a method."""
+    """`array_function` for a method."""
     return cast(ArrayFunction[Options], method)

@@ -15,7 +15,7 @@ _Convert: TypeAlias = Callable[[Any], Any]
 def map_arrays(
     what: object, function: Callable[..., Any], x: Any, *others: Any, convert: _Convert = as_array
 ) -> Any:
-    """`function` of an array, or of each leaf. A list at the top is stacked first."""
+    """Apply `function` to an array, or to each leaf of a pytree. A top-level list is stacked."""
     if not is_tree(x):
         return function(convert(x), *map(convert, others))
     trees = (stacked_tree(tree) if isinstance(tree, list) else tree for tree in (x, *others))
@@ -29,7 +29,7 @@ def map_leaves(
     *others: Any,
     convert: _Convert = as_array,
 ) -> Any:
-    """An error names the path of its leaf. `others` are trees of the same structure."""
+    """Map `function` over `tree` and `others`, of one structure. An error names its leaf's path."""
     leaves, structure = jax.tree.flatten(tree, is_leaf)
     columns = [leaves]
     for other in others:
@@ -41,7 +41,7 @@ def map_leaves(
     try:
         for row in zip(*columns, strict=True):
             results.append(function(*map(convert, row)))
-    except ShapeError:  # only now, because spelling out a path costs more than a small reshape
+    except ShapeError:  # Paths are built only on failure: they cost more than a small reshape.
         with error_context(f"cannot apply {what} to {leaf_names(tree)[len(results)]}"):
             raise
     return jax.tree.unflatten(structure, results)
@@ -55,16 +55,16 @@ def leaf_names(
 
 
 class SharedSizes:
-    """Sizes that all the leaves of a tree must share. It sees the leaves in order."""
+    """Checks that a tree's leaves agree on some sizes. Call `check` for each leaf, in order."""
 
     def __init__(self, tree: Any, wording: str) -> None:
-        """`wording` has the fields `key`, `found`, `first` and `path`."""
+        """`wording` is the error's template, with fields `key`, `found`, `first` and `path`."""
         self._tree, self._wording = tree, wording
         self._first: dict[Hashable, tuple[Any, int]] = {}
         self._position = 0
 
     def check(self, sizes: Mapping[Any, Any]) -> None:
-        """Each value is a size or a tuple of sizes."""
+        """Compare the next leaf with the earlier ones. Each value is a size or a tuple."""
         for key, found in sizes.items():
             first, position = self._first.setdefault(key, (found, self._position))
             if found == first:

@@ -1,4 +1,4 @@
-"""The layers as plain records of their verbs' arguments. NNX and Linen each add their `Module`."""
+"""The layers as dataclasses of their verbs' arguments. `nnx` and `linen` mix in a `Module`."""
 
 from .base import Layer
 from .others import BatchApply, ReshapeDynamic

@@ -15,7 +15,7 @@ class FrozenLayerError(ShapeError, FrozenInstanceError):
     """An attempt to change a layer's settings."""
 
 
-# Linen compares and prints its modules itself, and NNX tells its modules apart by identity.
+# No generated `__eq__` or `__repr__`: Linen writes its own, and NNX compares by identity.
 @dataclass(eq=False, repr=False)
 class Layer:
     def __post_init__(self) -> None:
@@ -24,15 +24,16 @@ class Layer:
         getattr(super(), "__post_init__", lambda: None)()  # Linen's, which binds the module
 
     def _checked_settings(self) -> dict[str, Any]:
-        """Check every setting, and return in one spelling those that have several."""
+        """Validate all settings, and return the canonical values of those that need converting."""
         raise NotImplementedError
 
     def _would_change(self, name: str, value: Any) -> bool:
-        """Whether an assignment goes against a setting, or against an axis of the pattern."""
+        """Whether the assignment would change a setting, or the size of an axis of the pattern."""
         state = vars(self)
         if name in self.__dataclass_fields__:
-            # NNX sets each field anew when it rebuilds a layer, but on an empty object. Linen
-            # names a module after it is made, and guards its own fields. `fn` may be swapped.
+            # NNX assigns every field when it rebuilds a layer, but to an empty object, so a first
+            # assignment is allowed. Linen sets `name` and `parent` later, and users may replace
+            # `fn`.
             is_set = name in state and name not in ("name", "parent", "fn")
             return is_set and state[name] is not value and state[name] != value
         is_axis = "sizes" in state and name in re.findall(r"\w+", state.get("pattern", ""))
@@ -47,7 +48,7 @@ class Layer:
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """As a call of the public class, so that a pickle holds nothing of Flax's insides."""
+        """Pickle as a call of the public class, so that none of Flax's internals are stored."""
         if type(self).__module__ not in ("jreshape.nnx", "jreshape.linen"):
             return super().__reduce_ex__(protocol)  # a subclass may hold anything
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "parent"}

@@ -1,7 +1,7 @@
 """Deriving a layer from its verb: its call, its plan, its docstring and its constructor.
 
-A layer itself declares only its fields, from which Linen and type checkers make a constructor, and
-how to check them before there is a shape.
+The layer's class only declares its fields, which Linen and type checkers need, and validates them
+in `_checked_settings`.
 """
 
 import inspect
@@ -88,7 +88,8 @@ def taking_sizes(declared: _Init) -> _Init:
     """A constructor with the declared signature, whose other keywords are the sizes of axes."""
     parameters = list(inspect.signature(declared).parameters.values())[1:]
     positional = [p.name for p in parameters if p.kind is _POSITIONAL]
-    # Given an integer, these are sizes too. A subclass's own fields stay fields.
+    # A keyword with one of these names is an axis size if its value is an integer. A field that a
+    # subclass adds never is.
     options = {p.name for p in parameters if p.kind is _KEYWORD} | {"sizes", "name", "parent"}
 
     @wraps(declared)

@@ -1,4 +1,4 @@
-"""The layers that have a pattern, and no plan of one input."""
+"""The layers that take a pattern but have no `plan` method: `Apply`, `CheckShape`, `Einsum`."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass

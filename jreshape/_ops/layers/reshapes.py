@@ -1,4 +1,4 @@
-"""The layers that are given sizes, which leave out the batch."""
+"""`Reshape`, `Flatten` and `BroadcastTo`: the layers whose sizes describe one example."""
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -31,7 +31,7 @@ from .guard import BatchAxisGuess, unless_mapped
 
 @dataclass(eq=False, repr=False)
 class ExampleLayer(Layer):
-    """A layer that describes one example. Not told which axes are batch, it guesses axis 0."""
+    """A layer that describes one example. By default it assumes that axis 0 is the batch."""
 
     _: KW_ONLY
     out_sharding: OutSharding = None
@@ -127,8 +127,8 @@ class Reshape(ExampleLayer):
     order: Order = "C"
     names: Iterable[str | None] | None = None
 
-    # NNX rebuilds a layer from a stored graph without `__init__` or `__setstate__`. One of format 1
-    # then lacks this, and its `batch_dims` stays as ignored as it was.
+    # Format 1 stored a `batch_dims` that was ignored if `input_shape` was given. NNX can rebuild
+    # such a layer without `__init__` or `__setstate__`, and this default keeps it ignored.
     _checks_batch_dims: ClassVar[bool] = False
 
     def _checked_settings(self) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class Reshape(ExampleLayer):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Beside `input_shape`, format 1 stored a `batch_dims` that the layer ignored."""
+        """Drop the `batch_dims` that format 1 stored, and ignored, if `input_shape` was given."""
         is_ignored = state.get("input_shape") is not None and "_checks_batch_dims" not in state
         vars(self).update(state | {"batch_dims": None} if is_ignored else state)
 

@@ -1,1 +1,1 @@
-"""Verbs of several arrays: a plan for each operand, a operation, and a plan for each result."""
+"""The verbs that take or return several arrays, and their plans."""

@@ -1,4 +1,4 @@
-"""`apply`: any function, by name."""
+"""`apply`: calling any function on arrays whose axes are matched by name."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -104,7 +104,10 @@ def apply(
 
 
 def check_brackets(fn: Callable[..., Any], pattern: str) -> None:
-    """Without brackets the operands are transposed freely, so `fn` could get any axis last."""
+    """Refuse a function that is known to work along an axis, unless the pattern has brackets.
+
+    Without brackets the operands may be transposed, so the function could get any axis last.
+    """
     fn = fn.func if isinstance(fn, partial) else fn
     if "[" in pattern or getattr(fn, "__name__", None) not in _ALONG_AN_AXIS:
         return

@@ -25,7 +25,7 @@ from ..verbs.definition import cached_plans
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_ARRAY_KINDS = (np.ndarray, jax.Array, Bounded)  # `as_array` refuses the last, and says what to do
+_ARRAY_KINDS = (np.ndarray, jax.Array, Bounded)  # `as_array` has an error for a Bounded
 _NEVER_OPAQUE = frozenset((tuple, list, dict, np.ndarray))
 
 
@@ -54,14 +54,15 @@ def batch_apply(
     """
     if not callable(fn):
         raise ShapeError(f"batch_apply takes a function, got a {type(fn).__name__}.")
-    if _is_nnx_object(fn):  # or a module that holds the result would not see the parameters
+    # Otherwise a module that stores the result would not see the parameters.
+    if _is_nnx_object(fn):
         sys.modules["flax.nnx"].register_data_type(_BatchApplied)
     return _BatchApplied(fn, as_integer(ndim, "ndim", 1))
 
 
 def apply_to_merged(fn: Callable[..., Any], ndim: int, args: Any, kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs and type(x := args[0]) is np.ndarray and x.ndim >= ndim:
-        order = tuple(range(ndim))  # the commonest call, without the cost of a pytree
+        order = tuple(range(ndim))  # a fast path for one NumPy array, which skips the pytree code
         return _with_batch_axes(fn(_merging(x.shape, order)(x)), x.shape[:ndim], order)
     leaves, structure = jax.tree.flatten((args, kwargs), _is_opaque)
     merged = _positions_of_arrays(leaves, ndim)
@@ -83,6 +84,7 @@ def apply_to_merged(fn: Callable[..., Any], ndim: int, args: Any, kwargs: Any) -
 
 
 def _with_batch_axes(result: Any, batch: Sizes, order: tuple[int, ...]) -> Any:
+    """Split the first axis of each array in `result` back into the `batch` axes."""
     if type(result) is np.ndarray and (split := _splitting(result.shape, batch, order)):
         return split(result)
     leaves, structure = jax.tree.flatten(result, _is_opaque)
@@ -98,7 +100,7 @@ def _with_batch_axes(result: Any, batch: Sizes, order: tuple[int, ...]) -> Any:
 
 
 def _positions_of_arrays(leaves: list[Any], least_rank: int) -> list[int]:
-    """Those with at least this many axes. Each array among the leaves is made a plain one."""
+    """The positions of arrays with at least `least_rank` axes. Converts the arrays in place."""
     positions = []
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, _ARRAY_KINDS):
@@ -158,10 +160,10 @@ class _BatchApplied:
 
 
 def _is_opaque(x: object) -> bool:
-    """A pytree whose arrays are not examples, or not on their own."""
+    """Whether `x` is a pytree that must not be mapped over: a `Bounded` or an NNX object."""
     return type(x) not in _NEVER_OPAQUE and (isinstance(x, Bounded) or _is_nnx_object(x))
 
 
 def _is_nnx_object(x: object) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # nothing can be one before Flax is imported
+    nnx = sys.modules.get("flax.nnx")  # an NNX object implies that Flax is imported
     return nnx is not None and isinstance(x, (nnx.Pytree, nnx.Variable))

@@ -34,6 +34,7 @@ Shardings: TypeAlias = Sharding | Sequence[OutSharding]
 def operands_and_pattern_of(
     arguments: tuple[Any, ...], sizes: dict[str, Any], example: str
 ) -> tuple[tuple[Any, ...], str]:
+    """Separate the operands from the pattern, which comes last or as `pattern=`."""
     if isinstance(sizes.get("pattern"), str):
         arguments += (sizes.pop("pattern"),)
     if len(arguments) < 2 or not isinstance(arguments[-1], str):
@@ -43,7 +44,7 @@ def operands_and_pattern_of(
 
 
 def as_shardings(out_sharding: Any, sizes: dict[str, Any]) -> OutSharding | tuple[OutSharding, ...]:
-    """One for all the results, or one for each."""
+    """Validate `out_sharding`, which is one sharding for all results, or a sequence of them."""
     if out_sharding is None:
         return None
     if type(out_sharding) in (list, tuple):
@@ -54,6 +55,7 @@ def as_shardings(out_sharding: Any, sizes: dict[str, Any]) -> OutSharding | tupl
 def for_each(
     shardings: OutSharding | tuple[OutSharding, ...], count: int
 ) -> tuple[OutSharding, ...]:
+    """One sharding for each of `count` results."""
     if type(shardings) is not tuple:
         return (shardings,) * count  # type: ignore[return-value]
     if len(shardings) != count:
@@ -71,7 +73,11 @@ def map_operands(
     convert: _Convert = as_arrays,
     count: Callable[[], int] = lambda: 1,
 ) -> Sequence[Any]:
-    """The `count` results of `run`. Pytrees meet leaf by leaf, and an array meets every leaf."""
+    """Call `run` on the operands, or on their corresponding leaves if some are pytrees.
+
+    An operand that is an array is passed with every leaf. `count` gives the number of results,
+    which is needed only if the pytrees have no leaves.
+    """
     are_trees = [type(x) is not np.ndarray and is_tree(x) for x in operands]
     if not any(are_trees):
         return run(convert(operands))
@@ -105,7 +111,7 @@ def runner_for(
 
 @dataclass(frozen=True, repr=False)
 class MultiArrayPlan:
-    """Like a `Plan` it is a hashable, picklable value with a picture. It does not compose."""
+    """The base of the plans of several arrays: hashable, picklable and drawable, but no `then`."""
 
     _pattern: str
     _shapes: tuple[Sizes, ...]
@@ -120,7 +126,7 @@ class MultiArrayPlan:
         jax.tree_util.register_static(cls)
 
     def __post_init__(self) -> None:
-        _ = self._runner  # a pattern that does not fit is refused now, and not when it runs
+        _ = self._runner  # build it now, so that a bad pattern fails early
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
@@ -167,7 +173,10 @@ class MultiArrayPlan:
     def _checked(
         self, given: Sequence[Any], shapes: Sequence[Sizes], convert: _Convert = as_arrays
     ) -> list[Array]:
-        """Several arrays may also come as the one tuple that another plan returned."""
+        """The arrays, checked against `shapes`.
+
+        They may come as one tuple, as a split returns them.
+        """
         if len(given) == 1 < len(shapes) and isinstance(given[0], tuple | list):
             given = given[0]
         arrays = convert(given)

@@ -1,4 +1,4 @@
-"""Packing a pytree: what is remembered of it, and the dtype that its leaves share meanwhile."""
+"""Packing a pytree: the record that `unpack` needs, and the dtype of the packed array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def in_a_restorable_dtype(
     """The arrays of the leaves, in a dtype from which each can be restored exactly."""
     if in_jax:
         for x, name in zip(arrays, names, strict=True):
-            # With x64 off, JAX would round a wide float. `to_jax` refuses only worse than that.
+            # With x64 off, JAX would round a float64. `to_jax` allows rounding, so check here.
             is_wide = isinstance(x, np.ndarray) and x.dtype.kind in "fc"
             if is_wide and not fits(x, jax.dtypes.canonicalize_dtype(x.dtype)):
                 raise ShapeError(
@@ -77,7 +77,7 @@ def in_a_restorable_dtype(
 
 
 def restored(packed: PackedTree[Tree], parts: list[Array]) -> Tree:
-    """The pytree, in its own dtypes. A float may be rounded on the way back, but nothing else."""
+    """Rebuild the pytree with each leaf's original dtype. Only floats may be rounded."""
     leaves = []
     for position, (part, dtype) in enumerate(zip(parts, packed.dtypes, strict=True)):
         if isinstance(part, jax.Array) and isinstance(dtype, np.dtype):
@@ -109,7 +109,7 @@ def _checked(packed: PackedTree[Any], position: int, part: Any, dtype: DType) ->
 
 
 def _kind(dtype: DType) -> int:
-    """Each kind holds those below it: bool, integer, real, complex."""
+    """The dtype's place in the order bool < integer < float < complex."""
     kinds = jnp.integer, jnp.floating, jnp.complexfloating
     return next((rank for rank, kind in enumerate(kinds, 1) if jnp.issubdtype(dtype, kind)), 0)
 

@@ -175,7 +175,7 @@ def unpack(
 
 
 def _need_no_conversion(tensors: Any) -> bool:
-    """Whether it is a list of plain arrays of one kind and dtype, as it mostly is."""
+    """Whether `tensors` is a list of arrays of one type and dtype, which is the usual case."""
     if type(tensors) is not list or not tensors:
         return False
     first = tensors[0]
@@ -189,10 +189,10 @@ def _need_no_conversion(tensors: Any) -> bool:
 
 
 def _is_flat(tensors: Any, pattern: str) -> bool:
-    """Whether it is a plain sequence of arrays, as einops takes it.
+    """Whether `tensors` is a flat sequence of arrays, as in einops, and not a general pytree.
 
-    Under `jit` the numbers in a nested list are the leaves of a pytree, so they are here too.
-    Only where a pattern names axes, which a number lacks, is such a list one array.
+    A nested list of numbers counts as a pytree, as it does for `jit`. But if the pattern names
+    axes, single numbers could not match it, so the nested list is read as one array.
     """
     if type(tensors) not in (list, tuple):
         is_one_leaf = isinstance(tensors, np.ndarray | jax.Array | Bounded | str)

@@ -134,7 +134,7 @@ def concat(
 
 
 def _ready_to_concat(items: Sequence[Any]) -> list[Array]:
-    """A Python number takes the dtype of NumPy arrays where it fits, as it does that of JAX's."""
+    """Like `ready_to_join`, but Python numbers are weakly typed among NumPy arrays too."""
     numbers = [x for x in items if type(x) in PYTHON_NUMBERS]
     arrays = [x for x in items if isinstance(x, np.ndarray) and x.dtype.kind in "iufc"]
     if numbers and arrays and len(numbers) + len(arrays) == len(items):
@@ -197,7 +197,7 @@ def plan_concat(
 
 class _PartsPlan(MultiArrayPlan):
     def _opposite(self) -> tuple[str, tuple[Sizes, ...], NamedSizes, None]:
-        """The fields of the inverse."""
+        """The constructor's arguments for the inverse plan."""
         program = self._runner.program
         sizes: dict[str, int] = {}
         for (step,) in program.operands + program.results:

@@ -1,4 +1,4 @@
-"""When a regrouping would move data between devices: an order of factors that would not."""
+"""A hint for a `ShardingError`: an order of the merged factors that needs no communication."""
 
 from dataclasses import replace
 from string import ascii_lowercase
@@ -15,7 +15,7 @@ from ..._run.runner import Runner
 
 
 def with_reordering_hint(error: ShardingError, steps: Steps, x: Array) -> ShardingError:
-    """The error, with a call that needs no communication ahead of its other fixes, if any does."""
+    """The error, with a call that avoids the communication as its first fix, if there is one."""
     step, *others = steps
     if others or not isinstance(step, Regrouping) or step.reduced:
         return error

@@ -1,4 +1,4 @@
-"""Handwritten backward rules, as a fold over a plan's steps. `jax.grad` never uses them."""
+"""Handwritten gradients, computed step by step. `jax.grad` never uses them."""
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
@@ -30,7 +30,7 @@ _Run: TypeAlias = Callable[[Steps, Any], Any]
 
 
 class BackwardRule:
-    """Linear steps are transposed. Each other reduction has a rule of its own."""
+    """A plan's gradient. Linear steps are transposed; mean, max, min and prod have own rules."""
 
     def __init__(self, verbs: tuple[str, ...], steps: Steps, description: str) -> None:
         self._verbs, self._steps, self._description = opposite_verbs(verbs), steps, description
@@ -100,7 +100,7 @@ def _gradient(
 
 
 def _run(verbs: tuple[str, ...], may_move: bool, steps: Steps, x: Array) -> Array:
-    """Where the plan was allowed to move data between devices, so is each part of its gradient."""
+    """Run steps on `x`. If they need communication and `may_move` allows it, replicate instead."""
     try:
         return _runner(verbs, steps)(x)
     except ShardingError:
@@ -115,9 +115,9 @@ def _runner(verbs: tuple[str, ...], steps: Steps) -> Runner:
 
 
 def _through_reduction(run: _Run, step: Reducing, g: Any, x: Any) -> tuple[Array, Steps]:
-    """The gradient with one axis for each factor, and the steps from there to the input's shape.
+    """The gradient for the array that `step` reduces, and the steps from there to its input.
 
-    It is computed in float32 where the dtype is narrower, as JAX computes a mean.
+    Narrow floats are computed in float32, as JAX computes a mean.
     """
     xp, axes, line_up = namespace(g, x), step.axes, (step.lined_up(),)
     shape, back = step.gathering[-1].output_shape, transposed(step.gathering)
@@ -138,7 +138,7 @@ def _through_reduction(run: _Run, step: Reducing, g: Any, x: Any) -> tuple[Array
 
 
 def _product_of_the_others(x: Any, axes: tuple[int, ...]) -> Any:
-    """It never divides, so that it is right at zero."""
+    """For each element, the product of all others along `axes`. It never divides, so 0 is safe."""
     xp, x = namespace(x), whole_along(x, axes)
 
     def product_before(x: Any, axis: int) -> Any:

@@ -35,7 +35,7 @@ from .masks import mask_of
 
 _NewSizes: TypeAlias = tuple[tuple[str, int | Sizes], ...]
 
-_MOST_VARIANTS = 32  # of one plan, for other shardings or for other shapes to undo
+_MOST_VARIANTS = 32  # cached for each plan, for other shardings or shapes to undo
 
 
 @jax.tree_util.register_static
@@ -257,7 +257,10 @@ class Plan:
 
     @cached_property
     def _named_step(self) -> Regrouping | None:
-        """The one that has the names which the user wrote. A chain may use one for two axes."""
+        """The step that holds the user's axis names.
+
+        None for a chain of plans, where one name may mean different axes in different steps.
+        """
         if self._verbs not in [("rearrange",), ("repeat",), ("reduce",)]:
             return None
         steps = (step.regrouping if isinstance(step, Reduction) else step for step in self._steps)
@@ -275,7 +278,8 @@ class Plan:
     def _runner(self) -> Runner:
         return Runner(self._program)
 
-    # These caches hold the steps and not the plan, since a cycle would keep executables alive.
+    # These caches refer to the steps and not to `self`: a reference cycle would keep compiled
+    # executables alive.
 
     @cached_property
     def _placed(self) -> Callable[[OutSharding], "Plan"]:

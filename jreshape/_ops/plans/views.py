@@ -16,7 +16,7 @@ def run_as_copy(plan: Plan, x: Array) -> Array:
     result = plan._run(x)
     if isinstance(result, np.ndarray):
         return result.copy() if np.may_share_memory(result, x) else result
-    # An executable returns a buffer of its own. JAX's primitives may hand their operand back.
+    # A compiled call returns a new buffer, but a traced primitive may return its operand.
     was_compiled = is_eager(x) and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     return result if was_compiled else jnp.copy(result)
 

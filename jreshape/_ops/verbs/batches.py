@@ -112,7 +112,7 @@ def _by_pattern(
     sizes_for: Callable[[int], Sizes],
     sharding: OutSharding,
 ) -> Any:
-    """One pattern on every leaf. `sizes_for` gives its names' sizes from a leaf's first axis."""
+    """Rearrange every leaf by `pattern`. `sizes_for` gives the axis sizes from a leaf's length."""
     shared_sizes = SharedSizes(
         tree, "its leading axes are {found}, but those of {path} are {first}."
     )

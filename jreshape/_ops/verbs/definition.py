@@ -21,10 +21,10 @@ from ..inputs.signatures import ArrayFunction, Options
 from ..inputs.trees import SharedSizes, map_leaves
 from ..plans.plan import Plan
 
-# Each function under this takes arguments that are already checked.
+# A decorator. Validate arguments before the cache, where 4.0 and 4 are the same key.
 cached_plans = lru_cache(maxsize=1024)
 
-# The positional parameters of the pattern verbs, whose names an axis may have too.
+# Positional parameters of the pattern verbs. An axis may have one of these names too.
 _POSITIONAL = ("pattern", "reduction")
 _ESCAPED = {f"{name}_": name for name in _POSITIONAL}
 
@@ -73,7 +73,7 @@ def run_planned(
     names_agree: bool = False,
     run: Callable[[Plan, Array], Array] = Plan._run,
 ) -> Any:
-    """The one way from users' input to a result: plan for each array, and run that plan."""
+    """Convert the user's input, and plan and run it: once for an array, or once for each leaf."""
     if not is_tree(x):
         array = as_array(x)
         return run(plan_for(array), array)
@@ -94,7 +94,10 @@ _EXACT_KEYS = frozenset((int, str, type(None), Pad, jax.P))
 
 
 def _escaped(options: dict[str, Any], positional: int) -> dict[str, Any]:
-    """A keyword that was also given by position is a size. No axis name ends in an underscore."""
+    """Append `_` to a keyword that repeats a positional argument, since it is an axis's size.
+
+    No axis name ends in an underscore, so `unescaped` can restore it.
+    """
     return {name + "_" * (name in _POSITIONAL[:positional]): options[name] for name in options}
 
 
@@ -105,7 +108,7 @@ def unescaped(sizes: dict[str, Any]) -> dict[str, Any]:
 def with_argument_cache(
     planner: Callable[..., Plan],
 ) -> Callable[[Sizes, Any, dict[str, Any]], Plan]:
-    """The planner behind a cache of its arguments as they were given, which skips their checks."""
+    """Cache the planner on its raw arguments where that is safe, to skip their validation."""
     cached = lru_cache(maxsize=1024)(planner)
 
     def plan(shape: Sizes, args: tuple[Any, ...], options: dict[str, Any]) -> Plan:
@@ -117,7 +120,11 @@ def with_argument_cache(
 
 
 def _are_exact_keys(values: Iterable[object]) -> bool:
-    """As cache keys 4.0 and True equal integers, and a function is best not kept alive."""
+    """Whether the values are safe as cache keys.
+
+    4.0 and True are not, since they equal integers. A function is not, since it would be kept
+    alive.
+    """
     for value in values:
         kind = type(value)
         if kind not in _EXACT_KEYS and not (kind is tuple and _are_exact_keys(value)):  # type: ignore[arg-type]
@@ -142,7 +149,7 @@ def _named_sizes(plan: Plan) -> dict[str, int]:
 
 
 def _planner_docstring(name: str, text: str) -> str:
-    """The verb's arguments and errors, without what concerns only an array."""
+    """The planner's docstring: the verb's arguments and errors, less those about the array."""
     sections = re.search(r"^Args:.*?(?=\n\n>>>|\Z)", text, re.DOTALL | re.MULTILINE)
     body = sections[0] if sections else ""
     body = re.sub(

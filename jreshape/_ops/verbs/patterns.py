@@ -135,7 +135,7 @@ def pattern_plan(
     remainder: Any,
     out_sharding: Any,
 ) -> Plan:
-    """`operation` is "rearrange", "repeat" or a reduction, as einops' `reduce` takes them."""
+    """The plan of a pattern. As in einops, `operation` is "rearrange", "repeat" or a reduction."""
     if type(remainder) is not str or remainder != "error":
         remainder = as_pattern_settings(option_or_size("remainder", remainder, "error", sizes))
     if out_sharding is not None:
@@ -156,7 +156,10 @@ def is_size(value: object) -> bool:
 
 
 def option_or_size(name: str, value: Any, default: Any, sizes: dict[str, Any]) -> Any:
-    """An integer is the size of an axis that has the option's name, and goes into `sizes`."""
+    """The value of an option such as `remainder=`, which could also be the name of an axis.
+
+    An integer is taken as that axis's size: it is added to `sizes`, and `default` is returned.
+    """
     if not is_size(value):
         return value
     sizes[name] = value

@@ -79,7 +79,7 @@ def reshape(
     >>> jrs.reshape(jnp.zeros((0, 28, 28)), -1, batch_dims=1).shape
     (0, 784)
     """
-    # Unlike the other verbs it has an option that is about the array, and its plan has `names`.
+    # This does not use `@verb`, because only the verb has `copy`, and only its plan has `names`.
     arguments = shape, batch_dims, order, zero, out_sharding
     if copy is None and (type(x) is np.ndarray or isinstance(x, jax.Array)):
         return _cached_reshape(x.shape, arguments, {})._run(x)

@@ -1,4 +1,4 @@
-"""The operation of `apply`: a user's function, called once or mapped by `vmap`."""
+"""Running `apply`: the user's function is called once, or mapped by `vmap`."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ _TAKING_AXIS = {
 
 
 class ApplyRunner:
-    """It takes a function, and arrays or Python numbers of the pattern's shapes."""
+    """Runs `apply` for one pattern and one set of shapes, with any function."""
 
     def __init__(self, pattern: ApplyPattern, shardings: Sequence[OutSharding]) -> None:
         self.pattern, self._shardings = pattern, shardings or [None] * len(pattern.results)
@@ -72,7 +72,10 @@ class ApplyRunner:
         return results
 
     def _mesh_context(self, operands: Sequence[Any]) -> AbstractContextManager[object]:
-        """Eagerly, jax 0.10 moves data inside `fn` only on the current mesh."""
+        """Set the operands' mesh.
+
+        Without a current mesh, eager jax 0.10 cannot reshard inside `fn`.
+        """
         if (
             self._sharding is None
             or not is_eager(operands)
@@ -84,7 +87,7 @@ class ApplyRunner:
 
     @cached_property
     def _merged(self) -> "ApplyRunner":
-        """Outside `jit`, each level of `vmap` slows every operation, and a reshape costs less."""
+        """This runner with fewer nested `vmap`s. Outside `jit`, each costs more than a reshape."""
         return ApplyRunner(replace(self.pattern, merges=True), self._shardings)
 
     def _run(self, fn: _Function, operands: Sequence[Any]) -> tuple[list[Any], list[StepsRunner]]:
@@ -103,7 +106,7 @@ class ApplyRunner:
     def _with_the_compilers_sharding(
         self, fn: _Function, operands: Sequence[Any], mesh: Any
     ) -> tuple[list[Any], list[StepsRunner]]:
-        """As on an Auto mesh, where any primitive may move data."""
+        """Run with the mesh's axes set to Auto, so that any primitive in `fn` may move data."""
         after: list[StepsRunner] = []
 
         def run(*arrays: jax.Array) -> tuple[Any, ...]:
@@ -149,7 +152,7 @@ class ApplyRunner:
         return list(map(StepsRunner.__call__, after, results, shardings)), after
 
     def _aligned(self, arrays: list[Any]) -> list[Any]:
-        """An axis must be split alike in all operands, as far as it is not the function's own."""
+        """Shard each named axis the same way in all operands, or raise if that would move data."""
         sides = self.pattern.inner_operands
         own = [
             [label if axis.tokens else None for label, axis in zip(labels(side), side, strict=True)]
@@ -198,7 +201,7 @@ def _as_result(y: Any) -> Any:
 
 def _mapped(call: _Function, fn: _Function, level: VmapAxes) -> _Function:
     """`call(fn, *arrays)`, mapped over one more axis of the arrays."""
-    linen = sys.modules.get("flax.linen")  # nothing can be a module before Flax is imported
+    linen = sys.modules.get("flax.linen")  # a Linen module implies that Flax is imported
     if linen and isinstance(fn, linen.Module) and fn.scope:
         shared = {"variable_axes": {True: None}, "split_rngs": {"params": False, True: True}}
         return linen.vmap(call, in_axes=level.in_axes, out_axes=level.out_axes, **shared)
@@ -214,13 +217,13 @@ def _is_on_no_mesh(x: Any) -> bool:
 
 
 def _can_be_traced(operands: Sequence[Any]) -> bool:
-    """A Python integer may be a count or an axis, and a NumPy array must stay one."""
+    """Whether the call may be compiled. An int may be a count or an axis, and NumPy stays NumPy."""
     return all(isinstance(x, jax.Array | float) for x in operands) and namespace(*operands) is jnp
 
 
 @cache
 def _jax_functions() -> frozenset[int]:
-    """They are pure and live for ever, so an eager call of one can be compiled and kept."""
+    """The ids of JAX's own functions. They are pure and never freed, so calls can be cached."""
     modules = jnp, jnp.linalg, jnp.fft, jax.lax, jax.nn
     return frozenset(id(x) for module in modules for x in vars(module).values() if callable(x))
 

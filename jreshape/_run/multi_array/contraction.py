@@ -1,4 +1,4 @@
-"""The operation of an einsum."""
+"""Running an einsum, in NumPy and in JAX."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -31,7 +31,7 @@ from ..placement import (
 )
 from .steps import StepsRunner
 
-LEAST_WORK_FOR_BLAS = 2**14  # products; below this, the search for a path costs more than it saves
+LEAST_WORK_FOR_BLAS = 2**14  # multiplications; below this, finding a path costs more than it saves
 _MOST_IN_ONE_CALL = 31  # operands or labels, within NumPy's limits
 
 
@@ -52,7 +52,7 @@ def _contract_numpy(operation: Contraction, parts: list[NumPyArray]) -> list[Num
 
 @lru_cache(maxsize=256)
 def _numpy_dtypes(result_type: DType | None, *dtypes: DType) -> tuple[DType, DType]:
-    """The result's, and one for all the operands, or each might be summed in its own narrow one."""
+    """The result's dtype, and one to compute in, so that no operand is summed in a narrow dtype."""
     dtype = np.result_type(*dtypes) if result_type is None else result_type
     return dtype, np.result_type(*map(accumulator, {dtype, *dtypes}))
 
@@ -117,7 +117,11 @@ def _result_sharding(
     parts: Sequence[Any],
     wanted: NamedSharding | None,
 ) -> NamedSharding | None:
-    """While the result's factors are apart. If each can stay where it is, only a sum is needed."""
+    """The sharding of the result before its factors are merged into axes.
+
+    Without `wanted`, each factor keeps its operands' sharding, so the only communication is a sum.
+    If that is impossible, this raises.
+    """
     apart, merged = program.results[0][0].input_shape, program.output_shapes[0]
     if wanted and wanted.mesh.explicit_axes:
         wanted = restricted(wanted, wanted.mesh.explicit_axes)

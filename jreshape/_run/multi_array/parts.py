@@ -1,4 +1,4 @@
-"""Concatenating and cutting. Along a sharded axis both move data, so they need `out_sharding`."""
+"""Concatenating and splitting. Along a sharded axis both move data, so they need `out_sharding`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +30,7 @@ _NumPyOperation = Callable[[list[Any]], list[Any]]
 
 
 def numpy_module_for(arrays: Sequence[Any]) -> Any:
-    """The module whose `stack` and `concatenate` lose nothing of these NumPy arrays."""
+    """The module to join these NumPy arrays with: `numpy.ma` if any is masked, else `numpy`."""
     for x in arrays:
         if type(x) is not np.ndarray and is_masked(x):
             return np.ma
@@ -57,13 +57,13 @@ def concatenate_jax(
     axis, lengths = program.operation
     wanted = common = resolve(out_sharding, program.output_shapes[0], *operands)
     if wanted and not all(divides(wanted, axis, length) for length in lengths):
-        common = unsplit(wanted, [axis])  # it can be sharded as asked only once it is whole
+        common = unsplit(wanted, [axis])  # the pieces do not divide, so shard after joining
     try:
         pieces: list[Any] = [runner(x, common) for runner, x in zip(before, operands, strict=True)]
     except ShardingError as error:
         if wanted is not None:
             raise
-        cause = str(error).rpartition("\n")[0]  # its fix would suit that operand alone
+        cause = str(error).rpartition("\n")[0]  # drop the fix, which is for one operand only
         advice = "Pass out_sharding=P() (or another spec) to ask for the move."
         raise ShardingError(f"{cause}\n  {advice}") from None
     if wanted is None and len(pieces) > 1 and any(map(explicit_sharding, pieces)):

@@ -1,4 +1,4 @@
-"""Running a program on whatever arrays arrive: in NumPy, in a trace, or compiled."""
+"""Running a multi-array program: in NumPy, in a JAX trace, or as a cached executable."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -19,7 +19,7 @@ from .steps import StepsRunner, state_names_of
 
 
 class MultiArrayRunner:
-    """It takes arrays of the program's input shapes, and returns a list of its results."""
+    """Call it with arrays of the program's input shapes. It returns a list of results."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class MultiArrayRunner:
         shardings: Sequence[OutSharding] = (),
         places_operand: bool = False,
     ) -> None:
-        """`shardings` has one for each result, or with `places_operand` one for a cut's operand."""
+        """`shardings` has one for each result, or if `places_operand` one for the input."""
         self.program = program
         self._before = [StepsRunner(program.verb, steps) for steps in program.operands]
         self._after = [StepsRunner(program.verb, steps) for steps in program.results]

@@ -1,4 +1,4 @@
-"""The steps of one operand or one result."""
+"""Running the steps of one operand or one result of a multi-array verb."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,7 +16,7 @@ from ..runner import Runner
 
 
 class StepsRunner:
-    """Traced, it takes the plain form, which XLA can fuse with the operation."""
+    """Runs steps. In a trace it takes no fast path, so that XLA is free to fuse them."""
 
     def __init__(self, verb: str, steps: Steps) -> None:
         self.verb, self.steps = verb, steps
@@ -54,5 +54,5 @@ def state_names_of(
 
 
 def _written(shape: FactoredShape) -> FactoredShape:
-    """Without the label of a sum, which is no name."""
+    """The shape with only the user's names: a sum's label, such as "m+n", is removed."""
     return tuple(tuple(Factor(n * n.isidentifier(), size) for n, size in axis) for axis in shape)
