@@ -52,10 +52,10 @@ def by_stacking(x, first, sizes, strides):
 def windows():
     cases = {}
     for case, (shape, first, sizes, strides) in WINDOWS.items():
-        forms = [by_index, by_dynamic_slice] + [by_stacking] * (max(sizes) <= 16)
+        peers = [by_index, by_dynamic_slice] + [by_stacking] * (max(sizes) <= 16)
         functions = {
-            form.__name__: partial(form, first=first, sizes=sizes, strides=strides)
-            for form in forms
+            peer.__name__: partial(peer, first=first, sizes=sizes, strides=strides)
+            for peer in peers
         }
         axes = tuple(range(first, first + len(sizes)))
         functions["jreshape"] = partial(

@@ -1,4 +1,4 @@
-"""Bytes of device memory that each form would move on an H100, beside its peers. Nothing runs."""
+"""Bytes of device memory that each fast path and its peers would move on an H100. Nothing runs."""
 
 import sys
 from functools import partial
@@ -48,8 +48,8 @@ def windows(case):
     axes = tuple(range(first, first + len(sizes)))
     ours = partial(jrs.windows, size=sizes, stride=strides, axis=axes, remainder="drop")
     peers = {
-        form.__name__: partial(form, first=first, sizes=sizes, strides=strides)
-        for form in (by_index, by_dynamic_slice)
+        peer.__name__: partial(peer, first=first, sizes=sizes, strides=strides)
+        for peer in (by_index, by_dynamic_slice)
     }
     return shape, {"jreshape": ours} | peers
 
@@ -73,7 +73,7 @@ CASES = {
 } | {f"windows: {case}": windows(case) for case in WINDOWS}
 
 
-def forms():
+def fast_paths():
     def cell(functions, x):
         found = {n: h100.traffic(*h100.value_and_gradient(f, x)) for n, f in functions.items()}
         return [found.pop("jreshape").over_least, min(t.over_least for t in found.values())]
@@ -111,4 +111,4 @@ def several_arrays():
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")  # or the plugin looks for a GPU, and gives up
-    sys.exit(h100.what_is_missing() or main(forms, training_step, several_arrays))
+    sys.exit(h100.what_is_missing() or main(fast_paths, training_step, several_arrays))

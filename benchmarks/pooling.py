@@ -120,7 +120,7 @@ def overlapping():
 
 
 def long_axes():
-    """There is no faster form here, and on jax 0.10 it takes a second pass to keep a NaN."""
+    """There is no fast path here, and on jax 0.10 it takes a second pass to keep a NaN."""
     x, cases = random_array((16, 40, 40, 64)), {}
     for pattern in ("b h w c -> b c", "b h w c -> b h w", "b h w c -> h w c"):
         functions = {
@@ -179,7 +179,7 @@ def padded():
             "forwards": speed_up(race_jitted(functions, x, rounds=7)),
             "value and gradient": speed_up(race_gradients(functions, x, rounds=7)),
         }
-    show_ratios("Padded pooling inside jit: speed-up over the best hand-written form", cases)
+    show_ratios("Padded pooling inside jit: speed-up over the best hand-written code", cases)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def inside_jit():
 
 
 def needless():
-    """XLA deletes a plain rearrangement before a sum of everything, and may keep a faster form."""
+    """XLA deletes a plain rearrangement before a sum of everything, and may keep a fast path."""
     cases = {}
     for case, (pattern, sizes, shape) in CASES.items():
         alone, x = contenders(pattern, sizes), random_array(shape)

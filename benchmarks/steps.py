@@ -1,4 +1,4 @@
-"""Whole steps of small models, where a faster form could cost a fusion. Also their compilation.
+"""Whole steps of small models, where a fast path could cost a fusion. Also their compilation.
 
 Each model is written once, and takes the library that does its shape changes.
 """

@@ -1,1 +1,1 @@
-"""Carrying out a program: on NumPy, on JAX, on a mesh. Nothing here knows a plan."""
+"""Running a program in NumPy or in JAX. Start at `runner.py`, which alone uses `fast/`."""

@@ -1,4 +1,4 @@
-"""Which values a dtype holds, and in which dtype narrow ones are added up."""
+"""Which values a dtype holds, and which dtype a sum accumulates in."""
 
 import cmath
 from functools import lru_cache
@@ -16,7 +16,7 @@ DType: TypeAlias = Any  # NumPy's, or one of JAX's own such as a key's
 
 @lru_cache(maxsize=64)
 def accumulator(dtype: DType) -> DType:
-    """float32 for a narrower float, where a sum would stall. Otherwise the dtype itself."""
+    """float32 for a narrower float, whose sums lose small terms. Otherwise the dtype itself."""
     is_narrow_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if is_narrow_float else dtype
 
@@ -33,7 +33,7 @@ def mean_dtype(dtype: DType, in_numpy: bool) -> DType:
 
 
 def neutral_value(reduction: str, dtype: DType) -> Number:
-    """What leaves the reduction's result as it is."""
+    """The reduction's identity element, such as 0 for a sum and -inf for a max."""
     if reduction not in ("max", "min"):
         return reduction in ("prod", "all")
     if jnp.issubdtype(dtype, jnp.complexfloating):

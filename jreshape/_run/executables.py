@@ -19,9 +19,9 @@ _random = random.Random(0)
 
 
 class Executable(Generic[_Result]):
-    """A jitted function, which may have to compile again after many others have compiled.
+    """A jitted function whose executables may be evicted, and are then compiled again.
 
-    `count` is how many executables JAX makes of one trace of it.
+    `count` is how many executables one trace of it leads to.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Executable(Generic[_Result]):
         self._jitted = jax.jit(jreshape, static_argnums=self._static_argnums)
 
     def _make_room(self) -> None:
-        """Evict at random. In a loop over too many shapes, the oldest is always needed next."""
+        """Evict at random. Evicting the oldest would always miss in a loop over many shapes."""
         with _lock:
             while _held and len(_held) + self._count > MOST_EXECUTABLES:
                 evicted = _random.choice(_held)

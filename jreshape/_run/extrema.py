@@ -13,11 +13,11 @@ from .dtypes import accumulator, neutral_value
 from .plain import is_plain
 from .platforms import cannot_be_sharded_on_cpu, with_cpu_workaround
 
-# `lax.reduce` or `lax.reduce_window`, with all but its operand, first value and function filled in.
+# `lax.reduce` or `lax.reduce_window`, as a function of the operand, initial value and operator.
 Reducing: TypeAlias = Callable[[jax.Array, Any, Callable[[Any, Any], Any]], jax.Array]
 
 EXTREMA = {"max": lax.max, "min": lax.min}
-# These versions hand a large max or min to a library that can pass over a NaN.
+# These versions compute a large max or min with an outside library, which can ignore a NaN.
 CPU_LOSES_NAN = jax.__version_info__ < (0, 12, 1)
 _LEAST_FOR_LIBRARY = 4096  # elements
 
@@ -34,11 +34,11 @@ def extremum(reducing: Reducing, name: str, x: jax.Array) -> jax.Array:
         has_nan = reducing((x != x).astype(np.float32), np.float32(-np.inf), lax.max) > 0
         return jnp.where(has_nan, np.array(np.nan, x.dtype), unchecked(x))
 
-    def checked_if_need_be(x: jax.Array) -> jax.Array:
+    def checked_if_any_nan(x: jax.Array) -> jax.Array:
         return lax.cond(jnp.isnan(x.sum(dtype=accumulator(x.dtype))), checked, unchecked, x)
 
     def without_library(x: jax.Array) -> jax.Array:
-        """A small array needs this too, since `vmap` may make it a large one."""
+        """The library takes no custom operator. A small array needs this, as `vmap` may grow it."""
         return reducing(x, start, lambda a, b: lax.select(a != a, a, EXTREMA[name](a, b)))
 
     if not jnp.issubdtype(x.dtype, jnp.floating) or (is_plain() and not CPU_LOSES_NAN):
@@ -49,4 +49,4 @@ def extremum(reducing: Reducing, name: str, x: jax.Array) -> jax.Array:
     if not CPU_LOSES_NAN:
         return unchecked(x)
     is_small = surely_less(x.size, _LEAST_FOR_LIBRARY)
-    return with_cpu_workaround(without_library if is_small else checked_if_need_be, unchecked, x)
+    return with_cpu_workaround(without_library if is_small else checked_if_any_nan, unchecked, x)

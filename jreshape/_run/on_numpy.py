@@ -12,16 +12,18 @@ from .._core.arguments import Sizes
 from .._core.errors import ShapeError
 from .._core.program import Program
 from .._core.steps import Cropping, Operation, Overlapping, Padding, Placement, Pooling, Windows
-from . import padding, pooling, reductions, windows
+from . import padding, reductions, windows
 from .arrays import NumPyArray, is_masked, with_moved_mask
-from .forms import Pool, suits_numpy_slices
+from .pooling import Pool
 
-_Function: TypeAlias = Callable[[NumPyArray], NumPyArray]
+NumPyFunction: TypeAlias = Callable[[NumPyArray], NumPyArray]
+# Given a pooling and its plain function, it returns the function to use.
+SpeedUp: TypeAlias = Callable[[Pool, NumPyFunction], NumPyFunction]
 
 
-def numpy_function(program: Program) -> _Function:
-    sources = [program.input_shape, *(operation.shape for operation in program.operations)]
-    functions = list(map(_function, sources, program.operations))
+def numpy_function(program: Program, speed_up: SpeedUp) -> NumPyFunction:
+    input_shapes = [program.input_shape, *(operation.shape for operation in program.operations)]
+    functions = list(map(partial(_function, speed_up), input_shapes, program.operations))
     returns_copy = program.returns_copy
 
     def run(x: NumPyArray) -> NumPyArray:
@@ -38,20 +40,20 @@ def numpy_function(program: Program) -> _Function:
     return run
 
 
-def _function(source: Sizes, operation: Operation) -> _Function:
+def _function(speed_up: SpeedUp, input_shape: Sizes, operation: Operation) -> NumPyFunction:
     match operation:
         case ops.Reshape():
             return methodcaller("reshape", operation.shape)
         case ops.Transpose():
             return methodcaller("transpose", operation.axes)
         case ops.Reduce():
-            return _by_slices_if_faster(
-                source, operation, partial(reductions.reduce_numpy, operation)
+            return speed_up(
+                Pool(input_shape, operation), partial(reductions.reduce_numpy, operation)
             )
         case ops.Broadcast():
-            return _moving_any_mask(partial(np.broadcast_to, shape=operation.shape))
+            return _keeping_any_mask(partial(np.broadcast_to, shape=operation.shape))
         case Windows():
-            return _moving_any_mask(partial(windows.slide_numpy, operation))
+            return _keeping_any_mask(partial(windows.slide_numpy, operation))
         case Padding():
             return partial(padding.pad_numpy, operation)
         case Cropping():
@@ -60,38 +62,25 @@ def _function(source: Sizes, operation: Operation) -> _Function:
             return partial(windows.overlap_numpy, operation)
         case Pooling():
             parts = [cast(Operation, part) for part in operation.unfused()]
-            functions = list(map(_function, [source, *(part.shape for part in parts)], parts))
-            return _by_slices_if_faster(source, operation, partial(_one_after_another, functions))
+            shapes = [input_shape, *(part.shape for part in parts)]
+            functions = list(map(partial(_function, speed_up), shapes, parts))
+            return speed_up(Pool(input_shape, operation), partial(_one_after_another, functions))
         case Placement():
-            raise AssertionError("a program that places its result runs in JAX")
+            raise AssertionError("a program with an out_sharding runs in JAX")
         case _:
             assert_never(operation)
 
 
-def _by_slices_if_faster(
-    source: Sizes, operation: ops.Reduce | Pooling, plainly: _Function
-) -> _Function:
-    pool = Pool(source, operation)
-    if not suits_numpy_slices(pool):
-        return plainly
-
-    def run(x: NumPyArray) -> NumPyArray:
-        is_ordinary = type(x) is np.ndarray and x.dtype.kind in "iuf"
-        return pooling.slices_numpy(pool, x) if is_ordinary else plainly(x)
-
-    return run
-
-
-def _one_after_another(functions: list[_Function], x: NumPyArray) -> NumPyArray:
+def _one_after_another(functions: list[NumPyFunction], x: NumPyArray) -> NumPyArray:
     for function in functions:
         x = function(x)
     return x
 
 
-def _moving_any_mask(move: _Function) -> _Function:
+def _keeping_any_mask(function: NumPyFunction) -> NumPyFunction:
     """NumPy's stride tricks would drop the mask of a masked array."""
 
     def run(x: NumPyArray) -> NumPyArray:
-        return with_moved_mask(x, move, move) if is_masked(x) else move(x)
+        return with_moved_mask(x, function, function) if is_masked(x) else function(x)
 
     return run

@@ -19,7 +19,7 @@ from .dtypes import DType, accumulator, holds, neutral_value
 
 
 def pad_numpy(operation: Padding, x: NumPyArray) -> NumPyArray:
-    if is_masked(x):  # padding that is not data is masked too
+    if is_masked(x):  # padding that a reduction must ignore is masked too
         hidden = isinstance(operation.value, ops.Neutral)
         pad_mask = partial(pad_numpy, replace(operation, value=hidden))
         return with_moved_mask(x, partial(pad_numpy, operation), pad_mask)
@@ -55,7 +55,7 @@ def crop_numpy(operation: Cropping, x: NumPyArray) -> NumPyArray:
         return x[_inside(operation.padding.widths, operation.shape)]
     refuse_masked(x, "this backward rule")
     total = x.astype(accumulator(x.dtype))
-    for axis, inside, borders in _folds(np, operation):
+    for axis, inside, borders in _borders(np, operation):
         padded, total = total, total[along(axis, inside)]
         for border, sources in borders:
             np.add.at(total, along(axis, sources), padded[along(axis, border)])
@@ -69,7 +69,7 @@ def crop_jax(operation: Cropping, x: jax.Array) -> jax.Array:
             x = _cut(x, axis, slice(start, start + operation.shape[axis]))
         return x
     total = x.astype(accumulator(x.dtype))
-    for axis, inside, borders in _folds(jnp, operation):
+    for axis, inside, borders in _borders(jnp, operation):
         padded, total = total, _cut(total, axis, inside)
         for border, sources in borders:
             total = total.at[along(axis, sources)].add(_cut(padded, axis, border))
@@ -109,7 +109,7 @@ def _pad_with_copies(
     return x.at[along(axis, sources)].get(mode="promise_in_bounds")
 
 
-def _folds(
+def _borders(
     xp: ModuleType, operation: Cropping
 ) -> Iterator[tuple[int, slice, list[tuple[slice, Array]]]]:
     """For each padded axis: its real part, and each border with the positions that it copies."""
@@ -145,7 +145,7 @@ def copied_from(positions: Array, length: int, mode: ops.PadMode) -> Array:
 def _cut(x: jax.Array, axis: int, part: slice) -> jax.Array:
     if surely_less(-1, part.start) and surely_less(part.stop - 1, x.shape[axis]):
         return lax.slice_in_dim(x, part.start, part.stop, axis=axis)
-    # A slice needs its symbolic bounds proved, and negative padding does not.
+    # A slice must prove that its symbolic bounds are in range. Negative padding need not.
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = -part.start, part.stop - x.shape[axis], 0
     return lax.pad(x, lax.full_like(x, 0, shape=()), widths)

@@ -1,4 +1,4 @@
-"""The sharding rule, applied to JAX's meshes."""
+"""Reading, checking and setting the shardings of JAX arrays."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from math import prod
@@ -55,7 +55,7 @@ def restricted(sharding: NamedSharding, mesh_axes: Sequence[Hashable]) -> NamedS
 
 
 def resolve(out_sharding: OutSharding, shape: Sizes, *arrays: Any) -> NamedSharding | None:
-    """What was asked for, on the arrays' mesh, if it fits `shape`."""
+    """`out_sharding` as a sharding on the arrays' mesh. It is refused unless it fits `shape`."""
     if out_sharding is None:
         return None
     if isinstance(out_sharding, NamedSharding):
@@ -97,7 +97,7 @@ def place(x: Any, sharding: NamedSharding) -> Any:
 
 
 def onto_mesh(x: Any, out_sharding: OutSharding) -> Any:
-    """One executable cannot span two sets of devices, so an eager array first joins the mesh."""
+    """An executable has one set of devices, so an eager array is first copied to the mesh's."""
     if not isinstance(out_sharding, NamedSharding) or not isinstance(x, jax.Array):
         return x
     mesh = out_sharding.mesh
@@ -129,7 +129,7 @@ def whole_along(x: Any, axes: Collection[int]) -> Any:
 
 
 def gradient_sharding(x: Any) -> NamedSharding | None:
-    """A gradient is split like its input, and has no sum pending."""
+    """A gradient is sharded like its input, and is never `unreduced`."""
     sharding = explicit_sharding(x)
     return sharding and sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
 
@@ -146,41 +146,43 @@ def summed_over_devices(x: Any) -> Any:
 def common_layout(
     arrays: Sequence[Any], labels: Sequence[Sequence[Hashable]]
 ) -> tuple[dict[Hashable, tuple[Hashable, ...]], bool]:
-    """The mesh axes of each labelled axis, and whether every array can take those on for free.
+    """The mesh axes of each labelled axis, and whether resharding to them moves no data.
 
-    That is so if each device only has to cut its own part smaller.
+    No data moves if each device only has to slice the shard that it has.
     """
-    homes: dict[Hashable, tuple[Hashable, ...]] = {}
+    mesh_axes_of: dict[Hashable, tuple[Hashable, ...]] = {}
     is_free = True
     for x, own in zip(arrays, labels, strict=True):
         sharding = explicit_sharding(x)
         for label, names in zip(own, layout_of(sharding), strict=True) if sharding else ():
-            if label is None:  # an axis of size 1 that meets none
+            if label is None:  # an axis of size 1 that is paired with no other
                 continue
-            coarser, finer = sorted([homes.get(label, ()), names], key=len)
-            taken = {name for other in homes if other != label for name in homes[other]}
+            coarser, finer = sorted([mesh_axes_of.get(label, ()), names], key=len)
+            taken = {
+                name for other in mesh_axes_of if other != label for name in mesh_axes_of[other]
+            }
             if finer[: len(coarser)] == coarser and taken.isdisjoint(finer):
-                homes[label] = finer
+                mesh_axes_of[label] = finer
             else:
                 is_free = False
-    return homes, is_free
+    return mesh_axes_of, is_free
 
 
 def sharded_alike(
     arrays: Sequence[Any], action: str, fix: str, labels: Sequence[Sequence[Hashable]] = ()
 ) -> list[Any]:
-    """Arrays that are to meet, in the finest of their shardings. By default axis meets axis."""
+    """The arrays, all in the finest of their shardings. Axes pair by label, or else by position."""
     on_mesh = next(filter(None, map(explicit_sharding, arrays)), None)
     if on_mesh is None:
         return list(arrays)
     arrays = list(map(summed_over_devices, arrays))
     labels = labels or [range(x.ndim) for x in arrays]
-    homes, is_free = common_layout(arrays, labels)
+    mesh_axes_of, is_free = common_layout(arrays, labels)
     if not is_free:
         raise conflict(action, arrays, fix)
     # An eager array that is on no mesh cannot be resharded, and JAX takes it as it is.
     return [
-        jax.sharding.reshard(x, laid_out(on_mesh, homes, own))
+        jax.sharding.reshard(x, laid_out(on_mesh, mesh_axes_of, own))
         if own and (explicit_sharding(x) or not is_eager(arrays))
         else x
         for x, own in zip(arrays, labels, strict=True)
@@ -188,9 +190,13 @@ def sharded_alike(
 
 
 def laid_out(
-    like: NamedSharding, homes: Mapping[Hashable, tuple[Hashable, ...]], labels: Sequence[Hashable]
+    like: NamedSharding,
+    mesh_axes_of: Mapping[Hashable, tuple[Hashable, ...]],
+    labels: Sequence[Hashable],
 ) -> NamedSharding:
-    return with_layout(like.update(spec=PartitionSpec()), [homes.get(key, ()) for key in labels])
+    return with_layout(
+        like.update(spec=PartitionSpec()), [mesh_axes_of.get(key, ()) for key in labels]
+    )
 
 
 def conflict(action: str, arrays: Sequence[Any], fix: str) -> ShardingError:
@@ -202,7 +208,7 @@ def conflict(action: str, arrays: Sequence[Any], fix: str) -> ShardingError:
 
 
 def divides(sharding: NamedSharding, axis: int, size: int) -> bool:
-    """Whether the mesh axes on this array axis could split one of that size."""
+    """Whether the mesh axes that split `axis` would divide a length of `size` evenly."""
     names = layout_of(sharding)[axis : axis + 1]
     return size % prod(sharding.mesh.shape.get(name, 1) for row in names for name in row) == 0
 

@@ -1,4 +1,4 @@
-"""`plain`: the one switch that turns off the faster forms and the layers' guard."""
+"""`plain`: the one switch that turns off the fast paths and the layers' guard."""
 
 from contextlib import AbstractContextManager
 
@@ -6,7 +6,7 @@ import jax
 
 from .._internals.staging import is_in_kernel
 
-# JAX makes this part of its cache keys, so a trace from one side is never reused on the other.
+# JAX makes this part of its cache keys, so plain and fast traces are cached separately.
 _plain = jax.make_user_context(default_value=False)
 
 
@@ -14,7 +14,7 @@ def plain() -> AbstractContextManager[None]:
     """Within this block, jreshape uses reshape, transpose, reduce and the like, and nothing else.
 
     It is for tools that know only the common primitives, such as jax2onnx and `jet`, and for
-    comparing a faster form with the plain one. Only a check of run-time values keeps its own
+    comparing a fast path with the plain one. Only a check of run-time values keeps its own
     primitive: `on_error="mask"` leaves it out of `reshape_dynamic`, and `dtype=` out of `pack`.
     The body of a Pallas kernel is always traced as if it were in this block.
 

@@ -25,7 +25,7 @@ _FOUND_AT_RUN_TIME = "jreshape found this while the program ran."
 
 
 def raise_unless(valid: jax.Array, explain: Explain, *vectors: jax.Array) -> jax.Array:
-    """`valid` again, having passed through the check, so that XLA cannot remove that.
+    """Check `valid`, and return it. Use the result, or XLA removes the check as dead code.
 
     If `valid` is false, `explain` is called on the host with each vector as a list of numbers,
     and raises. Under `vmap` or `shard_map` it gets those of the first example that failed.
@@ -69,7 +69,7 @@ def _mesh_axes_where_it_may_differ(x: jax.Array) -> tuple[str, ...]:
 def _first_failure(
     valid: jax.Array, vectors: tuple[jax.Array, ...], mesh_axes: tuple[str, ...]
 ) -> list[list[jax.Array]]:
-    """The vectors of the first bad example, as scalars: no device can hold only part of one."""
+    """The vectors of the first bad example, as scalars, which cannot be sharded."""
 
     def examples(x: jax.Array) -> jax.Array:
         if not (mesh := mesh_of(x)).empty:
@@ -129,7 +129,7 @@ def _call_from_every_device(
             return lax.pmin(passed.astype(jnp.int32), mesh.axis_names) == 1
 
         # `passed` is false here, so this collective never runs. It makes XLA order the check among
-        # the program's own collectives, so that no device starts one that another stops short of.
+        # the program's collectives, so that no device waits in one for a device that has raised.
         return lax.cond(passed, meet, lambda: passed)
 
     if others := {*mesh.axis_names} - {*mesh.manual_axes}:

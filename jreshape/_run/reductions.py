@@ -1,4 +1,4 @@
-"""Reductions, in NumPy and in JAX, also over padding that must not count."""
+"""Reductions, in NumPy and in JAX, including those that must ignore padding."""
 
 from functools import lru_cache, partial, reduce
 from math import prod
@@ -42,7 +42,7 @@ def reduce_jax(operation: ops.Reduce, x: jax.Array) -> jax.Array:
     if name in EXTREMA and jnp.issubdtype(x.dtype, jnp.inexact):
         if not is_plain():
             return _traced_once(operation, x)
-        # `jet` takes no custom rule. JAX's own counts ties in the dtype that it is given.
+        # `jet` allows no custom JVP. JAX's own rule counts ties in the operand's dtype: widen it.
         return _extremum_of_axes(operation, x.astype(accumulator(x.dtype))).astype(x.dtype)
     if name in ("sum", "mean", "prod") and jax.dtypes.itemsize_bits(x.dtype) <= 8:
         # JAX widens 16-bit floats and 8-bit integers itself, but not what is narrower than those.
@@ -84,12 +84,12 @@ def is_winner(x: Any, y: Any) -> Any:
     return (x == y) | (x != x)
 
 
-def shares_of_ties(
+def winners_and_ties(
     x: Array, y: Array, axes: tuple[int, ...], spans: tuple[ops.RealSpan, ...]
 ) -> tuple[Array, Array]:
-    """The real winners of each group, and how many it has, counted in integers.
+    """A mask of the elements that equal their group's extremum, and each group's count of them.
 
-    The extremum `y` and the count keep the reduced axes as size 1.
+    Padding never wins. The extremum `y` and the count keep the reduced axes as size 1.
     """
     winners = is_winner(x, y)
     if spans:
@@ -103,7 +103,7 @@ def _iota(shape: list[int], axis: int) -> jax.Array:
 
 @lru_cache(maxsize=256)
 def _numpy_dtypes(name: str, dtype: DType) -> tuple[DType, DType]:
-    """What to accumulate in and to return, where NumPy would add up in a narrow dtype."""
+    """The dtypes to accumulate in and to return, or two Nones if NumPy's own are wide enough."""
     if name in ("sum", "mean", "prod"):
         if accumulator(dtype) != dtype:
             return accumulator(dtype), dtype
@@ -132,10 +132,10 @@ _traced_once = jax.jit(_with_our_rule, static_argnums=0, inline=True)
 def _shared_among_ties(
     operation: ops.Reduce, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """JAX's own rule counts ties in the array's dtype, counts padding, and varies at a NaN."""
+    """JAX's own rule counts ties in the array's dtype, counts padding, and mishandles a NaN."""
     (x,), (tangent,), axes = primals, tangents, operation.axes
     y, wide = _with_our_rule(operation, x), accumulator(x.dtype)
-    winners, ties = shares_of_ties(x, jnp.expand_dims(y, axes), axes, operation.real)
+    winners, ties = winners_and_ties(x, jnp.expand_dims(y, axes), axes, operation.real)
     total = jnp.where(winners, tangent.astype(wide), 0).sum(axes)
     return y, (total / ties.squeeze(axes).astype(wide)).astype(y.dtype)
 

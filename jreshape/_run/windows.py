@@ -25,22 +25,22 @@ def slide_numpy(operation: Windows, x: NumPyArray) -> NumPyArray:
     strides = list(x.strides)
     for axis, _, stride, dilation in operation.windows:
         strides.append(strides[axis] * dilation)
-        strides[axis] *= stride if operation.shape[axis] > 1 else 1  # an unused one may overflow
+        strides[axis] *= stride if operation.shape[axis] > 1 else 1  # an unused stride may overflow
     raw = x.view(np.uint8) if x.itemsize == 1 else x  # `as_strided` cannot describe every float8
     windows = as_strided(raw, operation.shape, strides, writeable=False)
     return windows if raw is x else windows.view(x.dtype)
 
 
-def slide_jax(operation: Windows, x: jax.Array, copying: Padding | None = None) -> jax.Array:
-    """With `copying`, `x` is not padded yet, and each copy is read from its source."""
+def slide_jax(operation: Windows, x: jax.Array, padding: Padding | None = None) -> jax.Array:
+    """With `padding`, which copies elements, the windows read them from the unpadded `x`."""
     if 0 in operation.shape:
         return jnp.zeros_like(x, shape=operation.shape)
     for window in operation.windows:
         axis = window.axis
         positions = _positions(window, operation.shape[axis])
-        if copying and axis in copying.axes:
-            positions -= copying.widths[axis][0]
-            positions = jnp.asarray(copied_from(positions, x.shape[axis], copying.mode))
+        if padding and axis in padding.axes:
+            positions -= padding.widths[axis][0]
+            positions = jnp.asarray(copied_from(positions, x.shape[axis], padding.mode))
         x = jnp.moveaxis(
             jnp.take(x, safe_indices(positions, x), axis=axis, mode="clip"), axis + 1, -1
         )
@@ -48,7 +48,7 @@ def slide_jax(operation: Windows, x: jax.Array, copying: Padding | None = None) 
 
 
 def safe_indices(indices: jax.Array, x: jax.Array) -> jax.Array:
-    """jax 0.12.1 aborts in LLVM on some gathers of bfloat16 whose indices it can see through."""
+    """jax 0.12.1 aborts in LLVM on some gathers of bfloat16 whose indices it can constant-fold."""
     if x.dtype != jnp.bfloat16:
         return indices
     return with_cpu_workaround(jax.lax.optimization_barrier, lambda indices: indices, indices)
@@ -64,7 +64,7 @@ def overlap_numpy(operation: Overlapping, y: NumPyArray) -> NumPyArray:
 def overlap_jax(
     operation: Overlapping, y: jax.Array, add_up: Callable[[jax.Array], jax.Array] | None = None
 ) -> jax.Array:
-    """`add_up` is another way to add the windows into their places."""
+    """`add_up` replaces the scatter that adds the windows back to where they came from."""
     return jnp.asarray(_joined(operation, y, add_up or partial(_scattered, operation), slide_jax))
 
 
@@ -81,14 +81,15 @@ def _joined(
         return xp.zeros(operation.shape, dtype)
     counts = _counts(xp, operation)
     if jnp.issubdtype(y.dtype, jnp.integer) and y.dtype.itemsize == dtype.itemsize:
-        # That float would round these integers. Dividing first keeps their sum from overflowing.
+        # A float of this width would round these integers. Divide first, so no sum overflows.
         counts = counts.astype(y.dtype)
         whole, rest = xp.divmod(y, spread(xp.broadcast_to(counts, operation.shape)))
         return add_up(whole) + (add_up(rest) + counts // 2) // counts
     y = y.astype(accumulator(dtype))
     first = _first_values(operation, y if xp is np else jax.lax.stop_gradient(y))
     first = xp.where(xp.isfinite(first), first, 0)
-    # Average the differences from one window. A power of two scales them exactly, into range.
+    # Average the differences from one window's value, so that equal values give an exact mean.
+    # Scaling by a power of two is exact, and keeps the sum from overflowing.
     scale = 2.0 ** -(2 * prod(window.size for window in operation.windows)).bit_length()
     total = add_up(spread(first) * scale - y * scale)
     half = total / (counts.astype(total.dtype) * (2 * scale))
@@ -100,15 +101,15 @@ def _added_in_numpy(operation: Overlapping, total: NumPyArray) -> NumPyArray:
         axis, size, stride, dilation = window
         parts, count = np.moveaxis(total, -1, axis + 1), total.shape[axis]
         total = np.zeros(with_length(parts.shape, axis, operation.shape[axis]), total.dtype)
-        # Loop over the windows or over the places in one, whichever are fewer.
+        # Loop over the windows or over the offsets in one, whichever are fewer.
         if count < size:
             for i in range(count):
-                places = slice(i * stride, i * stride + window.extent, dilation)
-                total[along(axis, places)] += parts[along(axis, i)]
+                span = slice(i * stride, i * stride + window.extent, dilation)
+                total[along(axis, span)] += parts[along(axis, i)]
         else:
             for i in range(size):
-                places = slice(i * dilation, i * dilation + (count - 1) * stride + 1, stride)
-                total[along(axis, places)] += parts[along(axis + 1, i)]
+                span = slice(i * dilation, i * dilation + (count - 1) * stride + 1, stride)
+                total[along(axis, span)] += parts[along(axis + 1, i)]
     return total
 
 
@@ -129,17 +130,17 @@ def _positions(window: Window, count: int) -> jax.Array:
 
 
 def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
-    """The shape with one axis in place of the windows' count and their size."""
+    """`shape`, with the axes of the windows' count and size replaced by one of `length`."""
     return (*shape[:axis], length, *shape[axis + 2 :])
 
 
 def _first_values(operation: Overlapping, y: Any) -> Any:
-    """For each position, what one of the windows that hold it has there."""
+    """For each position, its value in one of the windows that contain it."""
     for window in reversed(operation.windows):
         axis, xp = window.axis, namespace(y)
-        number, place, _ = _cover(xp, window, operation.shape[axis])
+        number, offset, _ = _cover(xp, window, operation.shape[axis])
         parts = xp.moveaxis(y, -1, axis + 1)
-        y = parts[(*along(axis, number), place)]
+        y = parts[(*along(axis, number), offset)]
     return y
 
 
@@ -153,20 +154,20 @@ def _counts(xp: ModuleType, operation: Overlapping) -> Array:
 
 
 def _cover(xp: ModuleType, window: Window, length: int) -> tuple[Array, Array, Array]:
-    """For each position: a window that holds it, its place there, and how many windows hold it.
+    """For each position: a window that holds it, its offset there, and how many windows hold it.
 
-    Only padding can be in no window. It gets any place, and a count of 1.
+    Only padding can be in no window. It gets any offset, and a count of 1.
     """
     _, size, stride, dilation = window
     positions = xp.arange(length, dtype=np.int32)
     last_start = xp.asarray(length - window.extent, np.int32)
     if dilation == 1:
         number = xp.minimum(positions, last_start) // stride
-        place = xp.minimum(positions - number * stride, size - 1)
+        offset = xp.minimum(positions - number * stride, size - 1)
         count = number - xp.maximum(positions - size + stride, 0) // stride + 1
     else:
         starts = positions[:, None] - xp.arange(size, dtype=np.int32)[None] * dilation
         holds = (starts >= 0) & (starts <= last_start) & (starts % stride == 0)
-        place, count = holds.argmax(1).astype(np.int32), holds.sum(1, dtype=np.int32)
-        number = xp.clip(positions - place * dilation, 0, last_start) // stride
-    return number, place, xp.maximum(count, 1)
+        offset, count = holds.argmax(1).astype(np.int32), holds.sum(1, dtype=np.int32)
+        number = xp.clip(positions - offset * dilation, 0, last_start) // stride
+    return number, offset, xp.maximum(count, 1)

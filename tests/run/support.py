@@ -1,4 +1,4 @@
-"""Arrays whose every bit matters, and ways to reach the faster forms and to see them."""
+"""Arrays whose every bit matters, and ways to reach the fast paths and to see them."""
 
 import re
 from functools import partial
@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jreshape._run import forms, moves
+from jreshape._run.fast import choice, pooling, transposes
 from jreshape._run.multi_array import contraction
 
-FENCE = 'inlineable = "false"'
+BARRIER = 'inlineable = "false"'
 
 
 def lower_thresholds(monkeypatch):
-    """Arrays of a few elements take the forms of large ones, in plans that are made afresh."""
-    monkeypatch.setattr(forms, "LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(moves, "LEAST_FENCED_ROW", 3)
-    monkeypatch.setattr(forms, "LEAST_NUMPY_RUNS", 0)
+    """Arrays of a few elements take the fast paths of large ones, in plans that are made afresh."""
+    monkeypatch.setattr(choice, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(transposes, "LEAST_ROW_FOR_BARRIER", 3)
+    monkeypatch.setattr(pooling, "LEAST_NUMPY_CHUNKS", 0)
     monkeypatch.setattr(contraction, "LEAST_WORK_FOR_BLAS", 0)
 
 

@@ -20,14 +20,14 @@ import jreshape.linen
 import jreshape.nnx
 from benchmarks import h100
 from jreshape._run import raising
-from tests.run.support import FENCE, operations
+from tests.run.support import BARRIER, operations
 
 needs_h100 = pytest.mark.skipif(bool(h100.what_is_missing()), reason=h100.what_is_missing())
 pytestmark = pytest.mark.usefixtures("one_device", "default_promotion")
 
 PATCHES, POOL = "b (h p) (w q) c -> b (h w) (p q c)", "b (h p) (w q) c -> b h w c"
 NCHW = "b c (h p) (w q) -> b c h w"
-X = jax.ShapeDtypeStruct((4, 28, 28, 12), "float32")  # large enough for the forms
+X = jax.ShapeDtypeStruct((4, 28, 28, 12), "float32")  # large enough for the fast paths
 RESNET = {"size": (3, 3), "stride": 2, "axis": (1, 2), "padding": "same"}
 
 
@@ -119,10 +119,10 @@ def test_no_verb_or_layer_is_left_out():
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
-def test_a_tpu_gets_no_other_platforms_form(name):
+def test_a_tpu_gets_no_other_platforms_fast_path(name):
     function, *arguments = h100.value_and_gradient(EVERYTHING[name], X)
     text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
-    assert FENCE not in text and not {"popcnt", "optimization_barrier"} & set(operations(text))
+    assert BARRIER not in text and not {"popcnt", "optimization_barrier"} & set(operations(text))
 
 
 @needs_h100
@@ -180,7 +180,7 @@ def test_a_training_step_moves_and_keeps_less_than_with_einops():
 @needs_h100
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["batch", "rows"])
-def test_on_four_h100s_the_forms_apply_and_add_no_collective(kind, spec):
+def test_on_four_h100s_the_fast_paths_apply_and_add_no_collective(kind, spec):
     def function(x):
         windows = jrs.windows(x, 3, stride=2, axis=2, padding="same", reduction="max")
         frames = jrs.windows(x, 4, stride=2, axis=2)

@@ -1,4 +1,4 @@
-"""Which form each call gets on each platform, read off the program that it emits."""
+"""Which fast path each call gets on each platform, read off the program that it emits."""
 
 import re
 from functools import partial
@@ -12,29 +12,31 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jreshape as jrs
-from jreshape._run import forms, pooling
 from jreshape._run.extrema import CPU_LOSES_NAN
-from jreshape._run.moves import TILES, Setting
+from jreshape._run.fast import choice, pooling
+from jreshape._run.fast.transposes import XLA_USES_TILES
 from jreshape._run.on_jax import run_operations
 from jreshape._run.runner import Runner
-from tests.run.support import FENCE, gradient, lowered, operations
+from tests.run.support import BARRIER, gradient, lowered, operations
 from tests.support import ROOT, assert_same, collectives, counting, normal, run_python
 
 PATCHES = "b (h p) (w q) c -> b (h w) (p q c)"
 POOL = "b (h p) (w q) c -> b h w c"
 IMAGES = (4, 56, 84, 3)
-EACH_FORM = {
-    "move": jrs.plan.rearrange(IMAGES, PATCHES, p=14, q=14),
+EACH_FAST_PATH = {
+    "transpose": jrs.plan.rearrange(IMAGES, PATCHES, p=14, q=14),
     "tiles": jrs.plan.reduce(IMAGES, POOL, "max", p=2, q=2),
     "pooling": jrs.plan.windows(IMAGES, 3, stride=2, axis=2, padding="same", reduction="max"),
-    "frames": jrs.plan.windows(IMAGES, 4, stride=2, axis=2),
+    "windows": jrs.plan.windows(IMAGES, 4, stride=2, axis=2),
 }
-each_form = pytest.mark.parametrize("plan", EACH_FORM.values(), ids=EACH_FORM)
+each_fast_path = pytest.mark.parametrize("plan", EACH_FAST_PATH.values(), ids=EACH_FAST_PATH)
 
 
-def has_cpu_form(plan):
+def has_cpu_fast_path(plan):
     program = plan._program
-    return forms.is_worth_a_form(program) and forms.on_cpu(program, Setting()) != program.operations
+    return (
+        choice.FastPaths(program).is_large_enough and choice.for_cpu(program) != program.operations
+    )
 
 
 def with_gradient(function):
@@ -44,8 +46,8 @@ def with_gradient(function):
 @pytest.mark.parametrize(
     ("shape", "pattern", "sizes", "in_jit", "eagerly"),
     [
-        ((4, 64, 80, 3), PATCHES, {"p": 16, "q": 16}, "fenced", "fenced"),
-        ((4, 64, 80, 3), PATCHES, {"p": 4, "q": 4}, "reversed", "fenced"),
+        ((4, 64, 80, 3), PATCHES, {"p": 16, "q": 16}, "barrier", "barrier"),
+        ((4, 64, 80, 3), PATCHES, {"p": 4, "q": 4}, "reversed", "barrier"),
         ((4, 64, 80, 4), PATCHES, {"p": 4, "q": 4}, "plain", "plain"),
         (
             (97, 64, 16, 20),
@@ -58,25 +60,25 @@ def with_gradient(function):
             (9, 3, 56, 70),
             "b c (h p) (w q) -> b (h w) (c p q)",
             {"p": 7, "q": 7},
-            "fenced",
-            "fenced",
+            "barrier",
+            "barrier",
         ),
         ((6, 12, 500, 64), "b h t d -> b t (h d)", {}, "plain", "plain"),
         ((6, 12, 500, 40), "b h t d -> b t (h d)", {}, "plain", "plain"),
         ((1, 500, 480), "b t (h d) -> b h t d", {"h": 12}, "reversed", "reversed"),
         ((8, 20, 20, 96), "b h w (g c) -> b h w (c g)", {"g": 4}, "plain", "plain"),
         ((8, 20, 20, 54), "b h w (g c) -> b h w (c g)", {"g": 2}, "reversed", "reversed"),
-        ((8, 20, 20, 144), "b h w (g c) -> b h w (c g)", {"g": 3}, "fenced", "fenced"),
-        ((8, 20, 20, 96), "b h w (g c) -> b h w (c g)", {"g": 3}, "plain", "fenced"),
+        ((8, 20, 20, 144), "b h w (g c) -> b h w (c g)", {"g": 3}, "barrier", "barrier"),
+        ((8, 20, 20, 96), "b h w (g c) -> b h w (c g)", {"g": 3}, "plain", "barrier"),
         ((8, 40, 40, 3), "b h w c -> b c h w", {}, "plain", "plain"),
     ],
 )
 def test_moves(one_device, shape, pattern, sizes, in_jit, eagerly):
     plan = jrs.plan.rearrange(shape, pattern, **sizes)
-    for function, form in ((plan, in_jit), (plan._runner._compiled, eagerly)):
+    for function, path in ((plan, in_jit), (plan._runner._compiled, eagerly)):
         text = lowered(function, shape)
-        assert (FENCE in text) == (form == "fenced")
-        assert operations(text).count("reverse") == 2 * (TILES and form != "plain")
+        assert (BARRIER in text) == (path == "barrier")
+        assert operations(text).count("reverse") == 2 * (XLA_USES_TILES and path != "plain")
 
 
 @pytest.mark.parametrize(
@@ -97,63 +99,63 @@ def test_moves(one_device, shape, pattern, sizes, in_jit, eagerly):
         "a long factor",
         "a large group",
         "a product",
-        "a long run",
+        "a long chunk",
         "a group of one",
         "long windows that hardly overlap",
     ],
 )
-def test_what_keeps_the_plain_form_on_the_cpu(plan):
-    assert not has_cpu_form(plan)
+def test_what_keeps_the_plain_path_on_the_cpu(plan):
+    assert not has_cpu_fast_path(plan)
 
 
 @pytest.mark.parametrize("dtype", ["float8_e5m2", "int4"])
-def test_dtypes_that_xla_converts_keep_the_plain_form(one_device, dtype):
-    assert FENCE not in lowered(EACH_FORM["move"], IMAGES, dtype)
+def test_dtypes_that_xla_converts_keep_the_plain_path(one_device, dtype):
+    assert BARRIER not in lowered(EACH_FAST_PATH["transpose"], IMAGES, dtype)
 
 
-def test_with_tiles_there_is_no_fence_where_it_may_lose(one_device):
+def test_with_tiles_there_is_no_barrier_where_it_may_lose(one_device):
     shuffle = jrs.plan.rearrange((8, 20, 1600), "b h (g c) -> b h (c g)", g=50)
     patches = jrs.plan.rearrange((2, 3, 224, 112), "b c (h p) (w q) -> b (h w) (c p q)", p=14, q=14)
     for plan, dtype in ((shuffle, "float32"), (patches, "bfloat16")):
-        assert (FENCE in lowered(plan, plan.input_shape, dtype)) != TILES
+        assert (BARRIER in lowered(plan, plan.input_shape, dtype)) != XLA_USES_TILES
 
 
-def test_no_form_keeps_a_tracer():
+def test_no_fast_path_keeps_a_tracer():
     """In a process of its own, since the check searches the whole heap again and again."""
     script = """
 import jax
 from jreshape._run import platforms
-from tests.run.test_choice import EACH_FORM, IMAGES, with_gradient
+from tests.run.test_choice import EACH_FAST_PATH, IMAGES, with_gradient
 platforms._cpu_devices = lambda: 1
 with jax.checking_leaks():
-    for plan in EACH_FORM.values():
+    for plan in EACH_FAST_PATH.values():
         traced = jax.jit(with_gradient(plan)).trace(jax.ShapeDtypeStruct(IMAGES, "float32"))
         print("platform_index" in str(traced.jaxpr))
 """
-    assert run_python("-c", script, cwd=ROOT).split() == ["True"] * len(EACH_FORM)
+    assert run_python("-c", script, cwd=ROOT).split() == ["True"] * len(EACH_FAST_PATH)
 
 
-def test_a_row_of_bytes_must_be_longer_to_be_fenced(one_device):
+def test_a_row_of_bytes_must_be_longer_to_get_a_barrier(one_device):
     plan = jrs.plan.rearrange((30, 4, 168, 49), "b c (h p) (w q) -> b (h w) (c p q)", p=7, q=7)
-    assert FENCE in lowered(plan, plan.input_shape)
-    assert FENCE not in lowered(plan, plan.input_shape, "uint8")
+    assert BARRIER in lowered(plan, plan.input_shape)
+    assert BARRIER not in lowered(plan, plan.input_shape, "uint8")
 
 
-@pytest.mark.parametrize(("heads", "is_fenced"), [(16, True), (3, False)])
-def test_narrow_runs_of_an_odd_length_never_get_a_loop_that_divides(one_device, heads, is_fenced):
+@pytest.mark.parametrize(("heads", "has_barrier"), [(16, True), (3, False)])
+def test_narrow_runs_of_an_odd_length_never_get_a_loop_that_divides(one_device, heads, has_barrier):
     plan = jrs.plan.rearrange((6, heads, 256, 72), "b h t d -> b t (h d)")
     text = lowered(plan, plan.input_shape, "uint8")
-    assert (FENCE in text) == is_fenced
-    assert ("reverse" in operations(text)) == (is_fenced and TILES)
+    assert (BARRIER in text) == has_barrier
+    assert ("reverse" in operations(text)) == (has_barrier and XLA_USES_TILES)
 
 
-def test_a_differentiated_move_is_not_fenced(one_device):
-    text = lowered(gradient(EACH_FORM["move"]), IMAGES)
-    assert FENCE not in text and "reverse" not in operations(text)
+def test_a_differentiated_transpose_has_no_barrier(one_device):
+    text = lowered(gradient(EACH_FAST_PATH["transpose"]), IMAGES)
+    assert BARRIER not in text and "reverse" not in operations(text)
 
 
-def test_a_fence_survives_in_the_compiled_program_and_copies_nothing(one_device):
-    compiled = jax.jit(partial(EACH_FORM["move"])).lower(jnp.zeros(IMAGES)).compile()
+def test_a_barrier_survives_in_the_compiled_program_and_copies_nothing(one_device):
+    compiled = jax.jit(partial(EACH_FAST_PATH["transpose"])).lower(jnp.zeros(IMAGES)).compile()
     text = compiled.as_text()
     found = re.findall(r" (fusion|call|copy|conditional)\(", text[text.index("ENTRY") :])
     assert found == ["fusion", "call"]
@@ -165,13 +167,13 @@ def test_a_fence_survives_in_the_compiled_program_and_copies_nothing(one_device)
 def test_short_factors_are_reduced_by_slices(one_device, reduction, p, q, channels):
     text = lowered(lambda x: jrs.reduce(x, POOL, reduction, p=p, q=q), (4, 64, 80, channels))
     assert operations(text).count("slice") == p + q
-    assert FENCE in text and "reduce" not in operations(text)
+    assert BARRIER in text and "reduce" not in operations(text)
     first = re.search(r"slice .* -> tensor<(.*)xf32>", text).group(1)
     assert first == f"4x{64 // p}x1x{80 // q}x{q}x{channels}"  # the outer factor goes first
 
 
 @pytest.mark.parametrize("channels", [16, 256])
-def test_a_long_run_is_sliced_only_where_no_convolution_can_take_it_in(one_device, channels):
+def test_a_long_chunk_is_sliced_only_where_no_convolution_can_take_it_in(one_device, channels):
     shape = (4, 16, 16, channels)
     plan = jrs.plan.reduce(shape, POOL, "max", p=2, q=2)
     padded = jrs.plan.reduce(shape, POOL, "max", p=3, q=3, remainder="pad")
@@ -185,9 +187,9 @@ def test_a_long_run_is_sliced_only_where_no_convolution_can_take_it_in(one_devic
 @pytest.mark.parametrize(
     ("shape", "is_sliced"), [((2048, 2, 3), True), ((2046, 2, 3), False), ((2048, 2, 257), False)]
 )
-def test_numpy_slices_where_there_are_many_short_runs(monkeypatch, shape, is_sliced):
-    calls, by_slices = [], pooling.slices_numpy
-    monkeypatch.setattr(pooling, "slices_numpy", lambda *a: calls.append(1) or by_slices(*a))
+def test_numpy_slices_where_there_are_many_short_chunks(monkeypatch, shape, is_sliced):
+    calls, by_slices = [], pooling._slices_numpy
+    monkeypatch.setattr(pooling, "_slices_numpy", lambda *a: calls.append(1) or by_slices(*a))
     x = counting((shape[0] // 2, *shape[1:]))
     assert_same(jrs.reduce(x, "a b c -> a c", "max"), x.max(1))
     assert bool(calls) == is_sliced
@@ -202,35 +204,35 @@ def test_windows_are_gathered_whole_and_added_back_in_blocks(one_device, size, s
     for function, shape in ((gradient(plan), plan.input_shape), (plan.backward, plan.output_shape)):
         text = lowered(function, shape)
         assert ("scatter" in operations(text)) == (blocks == 0)
-        assert (FENCE in text) == (blocks > 0)
+        assert (BARRIER in text) == (blocks > 0)
         assert "scatter" not in operations(lowered(function, shape, platform="cuda"))
 
 
-@each_form
-def test_the_form_is_that_of_the_platform_that_is_lowered_for(one_device, plan):
+@each_fast_path
+def test_the_fast_path_is_that_of_the_platform_that_is_lowered_for(one_device, plan):
     traced = jax.jit(with_gradient(plan)).trace(jax.ShapeDtypeStruct(IMAGES, "float32"))
     cpu, cuda, tpu = (
         traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda", "tpu")
     )
-    assert FENCE in cpu
+    assert BARRIER in cpu
     for text in (cuda, tpu):
-        assert FENCE not in text and "reverse" not in operations(text)
-    has_bits = plan in (EACH_FORM["tiles"], EACH_FORM["pooling"])
+        assert BARRIER not in text and "reverse" not in operations(text)
+    has_bits = plan in (EACH_FAST_PATH["tiles"], EACH_FAST_PATH["pooling"])
     assert ("popcnt" in operations(cuda)) == has_bits
     assert not {"popcnt", "optimization_barrier"} & set(operations(tpu))
 
 
-@each_form
-def test_plain_turns_the_forms_off_and_leaves_no_trace_behind(one_device, plan):
+@each_fast_path
+def test_plain_turns_the_fast_paths_off_and_leaves_no_trace_behind(one_device, plan):
     x = jax.ShapeDtypeStruct(IMAGES, "float32")
     for function in map(jax.jit, map(with_gradient, (plan, plan._runner._compiled))):
-        assert FENCE in function.lower(x).as_text()
+        assert BARRIER in function.lower(x).as_text()
         with jrs.plain():
             assert not re.search("cond|inlineable|rev|custom", str(function.trace(x).jaxpr))
-        assert FENCE in function.lower(x).as_text()
+        assert BARRIER in function.lower(x).as_text()
 
 
-@each_form
+@each_fast_path
 def test_jet_works_on_a_plain_program(one_device, plan):
     x, tangent = jnp.asarray(normal(IMAGES)), jnp.asarray(normal(IMAGES, 1))
     with jrs.plain():
@@ -239,24 +241,27 @@ def test_jet_works_on_a_plain_program(one_device, plan):
     assert np.vdot(first, y) == pytest.approx(np.vdot(tangent, plan.backward(y, x)), rel=1e-3)
 
 
-@each_form
-def test_the_cpu_has_forms_only_where_nothing_can_be_sharded(plan, request):
-    assert FENCE not in lowered(plan, IMAGES)  # there are eight devices
-    assert FENCE in lowered(Runner(plan._program)._compiled, IMAGES) or plan is EACH_FORM["frames"]
+@each_fast_path
+def test_the_cpu_has_fast_paths_only_where_nothing_can_be_sharded(plan, request):
+    assert BARRIER not in lowered(plan, IMAGES)  # there are eight devices
+    assert (
+        BARRIER in lowered(Runner(plan._program)._compiled, IMAGES)
+        or plan is EACH_FAST_PATH["windows"]
+    )
     request.getfixturevalue("one_device")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",))):
-        assert FENCE not in lowered(with_gradient(plan), IMAGES)
+        assert BARRIER not in lowered(with_gradient(plan), IMAGES)
 
 
-@each_form
+@each_fast_path
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "manual"])
-def test_the_gpus_forms_run_on_a_mesh_with_no_collective(plan, kind):
+def test_the_gpus_fast_paths_run_on_a_mesh_with_no_collective(plan, kind):
     """They run on the CPU here, and XLA partitions a program in the same way for both."""
     mesh = jax.make_mesh(
         (2,), ("x",), axis_types=(AxisType.Explicit if kind == "manual" else kind,)
     )
     x, g = normal((2, *IMAGES)).round(), normal((2, *plan.output_shape))
-    on_gpu = jax.vmap(partial(run_operations, forms.on_gpu(plan._program), ""))
+    on_gpu = jax.vmap(partial(run_operations, choice.for_gpu(plan._program), ""))
 
     def backward(x, g):
         return jax.vjp(on_gpu, x)[1](g)[0]
@@ -285,23 +290,23 @@ def test_an_axis_that_may_be_sharded_is_not_sliced_on_a_gpu(kind):
     assert "popcnt" not in whole and "popcnt" in pooled
 
 
-def test_symbolic_sizes_keep_the_plain_form(one_device):
+def test_symbolic_sizes_keep_the_plain_path(one_device):
     shape = jax.export.symbolic_shape("b, 128, 128, 3")
     function = jax.jit(lambda x: jrs.reduce(x, POOL, "max", p=2, q=2))
     text = jax.export.export(function)(jax.ShapeDtypeStruct(shape, "float32")).mlir_module()
-    assert FENCE not in text and "reduce" in operations(text)
+    assert BARRIER not in text and "reduce" in operations(text)
 
 
 def test_the_audit_sees_the_plain_program(one_device):
     def model(x):
-        return EACH_FORM["move"](x), EACH_FORM["tiles"](x)
+        return EACH_FAST_PATH["transpose"](x), EACH_FAST_PATH["tiles"](x)
 
-    assert FENCE in lowered(model, IMAGES)
+    assert BARRIER in lowered(model, IMAGES)
     report = jrs.audit(model, jnp.zeros(IMAGES))
     assert len(report.steps) == 2 and not report.findings
 
 
-def test_tracing_starts_no_backend_and_one_device_gets_the_forms():
+def test_tracing_starts_no_backend_and_one_device_gets_the_fast_paths():
     code = f"""
 import jax, jreshape as jrs
 x = jax.ShapeDtypeStruct({IMAGES}, "float32")
@@ -311,4 +316,4 @@ traced = jax.jit(jax.grad(lambda x: pool(x) + frames(x))).trace(x)
 jax.config.update("jax_num_cpu_devices", 2)  # which raises if a backend has started
 print(traced.lower().as_text())
 """
-    assert FENCE in run_python("-c", code)
+    assert BARRIER in run_python("-c", code)

@@ -146,7 +146,7 @@ def test_the_executables_of_a_bare_gradient_are_bounded_too(monkeypatch):
     monkeypatch.setattr(executables, "_held", [])
     client = jax.devices()[0].client
     before = client.live_executables()
-    for width in (6, 10, 14, 9000, 9002, 9004):  # both with and without a form
+    for width in (6, 10, 14, 9000, 9002, 9004):  # both with and without a fast path
         x = jax.device_put(counting((2, width)))
         y, backward = jax.vjp(lambda x: jrs.reduce(x, "b (t 2) -> b t", "max"), x)
         assert_same(np.asarray(backward(y)[0])[:, 1::2], y)

@@ -10,8 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jreshape as jrs
-from jreshape._run import forms
-from jreshape._run.moves import Setting
+from jreshape._run.fast import choice
 from jreshape._run.on_jax import run_operations
 from jreshape._run.runner import Runner
 from tests.support import assert_same, normal
@@ -61,11 +60,11 @@ def ways_to_differentiate(plan, x, g):
         return lambda x, g: jax.vjp(function, x)[1](g)[0]
 
     fresh = Runner(plan._program)
-    chosen = forms.on_cpu(plan._program, Setting()), forms.on_gpu(plan._program)
-    in_forms = [through(partial(run_operations, each, "")) for each in chosen]
+    chosen = choice.for_cpu(plan._program), choice.for_gpu(plan._program)
+    on_fast_paths = [through(partial(run_operations, each, "")) for each in chosen]
     on_device = jnp.asarray(x), jnp.asarray(g)
     yield through(fresh)(*on_device)
-    yield from jax.jit(lambda x, g: [f(x, g) for f in (through(fresh), *in_forms)])(x, g)
+    yield from jax.jit(lambda x, g: [f(x, g) for f in (through(fresh), *on_fast_paths)])(x, g)
     yield plan.backward(g, x)
     yield plan.backward(*on_device[::-1])
 

@@ -1,6 +1,7 @@
 """In a Pallas kernel, a verb takes the plain path by itself. The kernels need no device."""
 
 import re
+from contextlib import nullcontext
 from functools import partial
 
 import einops
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas
-from jax.experimental.pallas import triton
+from jax.experimental.pallas import mosaic_gpu, triton
 
 import jreshape as jrs
 import jreshape.nnx
@@ -23,13 +24,16 @@ pytestmark = [
 
 SHAPE = (128, 256)  # large enough for the fast paths
 TILES = "a (b 2) -> a b"
+H100 = jax.sharding.AbstractMesh(
+    (), (), abstract_device=jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+)
 CALLS = {
-    "max": lambda library, x: library.reduce(x, "a b -> a 1", "max"),
-    "min of tiles": lambda library, x: library.reduce(x, "(a 8) b -> a b", "min"),
-    "mean of tiles": lambda library, x: library.reduce(x, "(a 8) b -> a b", "mean"),
-    "transpose": lambda library, x: library.rearrange(x, "a b -> b a"),
-    "repeat": lambda library, x: library.repeat(x, "a b -> 2 a b"),
-    "einsum": lambda library, x: library.einsum(x, x, "a k, b k -> a b"),
+    "max": lambda x: jrs.reduce(x, "a b -> a 1", "max"),
+    "min of tiles": lambda x: jrs.reduce(x, "(a 8) b -> a b", "min"),
+    "mean of tiles": lambda x: jrs.reduce(x, "(a 8) b -> a b", "mean"),
+    "transpose": lambda x: jrs.rearrange(x, "a b -> b a"),
+    "repeat": lambda x: jrs.repeat(x, "a b -> 2 a b"),
+    "einsum": lambda x: jrs.einsum(x, x, "a k, b k -> a b"),
 }
 
 
@@ -40,28 +44,45 @@ def in_kernel(function, x, **options):
     return pallas.pallas_call(kernel, jax.eval_shape(function, x), **options)(x)
 
 
-def lower_kernel(function, platform):
-    options = {"compiler_params": triton.CompilerParams()} if platform == "cuda" else {}
-    traced = jax.jit(partial(in_kernel, function, **options)).trace(jnp.zeros(SHAPE))
-    return traced.lower(lowering_platforms=(platform,)).as_text()
+def lower_kernel(function, backend):
+    """The text of a program with one kernel, which applies `function` to all of its input."""
+    x = jnp.zeros(SHAPE)
+    if backend == "mosaic_gpu":
+
+        def kernel(source, target):
+            whole = (source, ()) if jax.__version_info__ < (0, 12) else (source,)
+            block = mosaic_gpu.load(*whole, layout=mosaic_gpu.Layout.WGMMA, optimized=False)
+            target[...] = function(block)
+
+        call = mosaic_gpu.kernel(kernel, out_type=jax.eval_shape(function, x))
+    else:
+        options = {"compiler_params": triton.CompilerParams()} if backend == "triton" else {}
+        call = partial(in_kernel, function, **options)
+    platform = "tpu" if backend == "tpu" else "cuda"
+    with nullcontext() if backend == "tpu" else jax.sharding.use_abstract_mesh(H100):
+        return jax.jit(call).trace(x).lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("backend", ["triton", "tpu"])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_a_kernel_lowers(call, platform):
-    assert "custom_call" in lower_kernel(partial(call, jrs), platform)
+def test_a_kernel_lowers(call, backend):
+    assert "custom_call" in lower_kernel(call, backend)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_layer_that_guesses_its_batch_lowers_in_a_kernel(platform):
+def test_a_max_lowers_for_mosaic_gpu():
+    assert "mosaic_gpu" in lower_kernel(lambda x: jrs.reduce(x, "a b -> a", "max"), "mosaic_gpu")
+
+
+@pytest.mark.parametrize("backend", ["triton", "tpu"])
+def test_a_layer_that_guesses_its_batch_lowers_in_a_kernel(backend):
     layer = jreshape.nnx.Flatten()
-    assert "custom_call" in lower_kernel(lambda x: layer(x.reshape(128, 1, 256)), platform)
+    assert "custom_call" in lower_kernel(lambda x: layer(x.reshape(128, 1, 256)), backend)
 
 
 def test_a_jitted_helper_is_traced_anew_for_a_kernel_and_keeps_its_fast_path_outside():
     helper = jax.jit(lambda x: jrs.reduce(x, TILES, "max"))
     assert "platform_index" in str(helper.trace(jnp.zeros(SHAPE)).jaxpr)
-    assert "custom_call" in lower_kernel(helper, "cuda")
+    assert "custom_call" in lower_kernel(helper, "triton")
     assert "platform_index" in str(helper.trace(jnp.zeros(SHAPE)).jaxpr)
 
 

@@ -23,7 +23,7 @@ from ..._run.placement import (
     summed_over_devices,
     whole_along,
 )
-from ..._run.reductions import real_counts, real_mask, shares_of_ties
+from ..._run.reductions import real_counts, real_mask, winners_and_ties
 from ..._run.runner import Runner
 
 _Run: TypeAlias = Callable[[Steps, Any], Any]
@@ -132,7 +132,7 @@ def _through_reduction(run: _Run, step: Reducing, g: Any, x: Any) -> tuple[Array
         real = real_mask(xp, step.real, parts.shape)
         gradient = g * _product_of_the_others(xp.where(real, parts.astype(g.dtype), 1), axes)
     else:
-        winners, ties = shares_of_ties(parts, run((step, *line_up), x), axes, step.real)
+        winners, ties = winners_and_ties(parts, run((step, *line_up), x), axes, step.real)
         gradient = xp.where(winners, g / ties.astype(g.dtype), 0)
     return gradient.astype(dtype), back
 

@@ -1,6 +1,7 @@
-"""The faster forms of windows, which differ most in how they are added back into their places."""
+"""Fast paths for taking sliding windows, and above all for adding them back (overlap-add)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import product
 from math import prod
@@ -10,42 +11,58 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._core.arguments import Sizes
-from .._core.steps import Window, Windows
-from . import windows
-from .dtypes import accumulator
-from .fence import fenced_reshape
-from .forms import LARGEST_POOL, MOST_BLOCKS, MOST_GPU_BLOCKS, Frames
-from .padding import pad_jax
-from .platforms import Function
-from .pools import fitted
+from ..._core.arguments import Sizes
+from ..._core.steps import Overlapping, Padding, Window, Windows
+from .. import windows
+from ..dtypes import accumulator
+from ..on_jax import FastPath, Segment
+from ..padding import pad_jax
+from ..platforms import Function, Platform
+from ..pooling import simplified_windows
+from .fusion_barrier import unfused_reshape
+from .pooling import LARGEST_WINDOW
+
+# A block is a part of a window that is one stride long. Each is unrolled into the compiled code.
+_MOST_CPU_BLOCKS, _MOST_GPU_BLOCKS = 16, 128
 
 
-def frames_jax(form: Frames, x: jax.Array) -> jax.Array:
-    operation = form.operation
-    sliding = operation if isinstance(operation, Windows) else operation.sliding
-    if form.platform == "cpu":
-        cut, add = partial(_cut_whole, fitted(sliding)), _added_on_cpu
-    else:
-        cut, add = partial(windows.slide_jax, sliding, copying=form.copying), _added_on_gpu
-    shape = x.shape  # The derivative's rule outlives the trace, and must not hold its tracer.
+@dataclass(frozen=True)
+class FastWindows(FastPath):
+    """`padding` comes first, in a mode such as "reflect". It is read in place, and never stored."""
 
-    def join(y: jax.Array) -> jax.Array:
-        total = add(fitted(sliding), y.astype(accumulator(y.dtype)))
-        if form.copying:
-            unpadded = jnp.zeros_like(total, shape=shape)
-            (total,) = jax.linear_transpose(partial(pad_jax, form.copying), unpadded)(total)
-        return total.astype(y.dtype)
+    operation: Windows | Overlapping
+    platform: Platform
+    padding: Padding | None = None
 
-    if isinstance(operation, Windows):
-        return _with_gradient_by(cut, join, x)
-    return windows.overlap_jax(operation, x, partial(_with_gradient_by, join, cut))
+    def run(self, x: jax.Array, segment: Segment) -> jax.Array:
+        return segment.along_windows(self._run, self.operation, x)
+
+    def _run(self, x: jax.Array) -> jax.Array:
+        operation = self.operation
+        sliding = operation if isinstance(operation, Windows) else operation.sliding
+        along = simplified_windows(sliding)
+        if self.platform == "cpu":
+            take, add = partial(_gathered_whole, along), _added_on_cpu
+        else:
+            take, add = partial(windows.slide_jax, sliding, padding=self.padding), _added_on_gpu
+        shape = x.shape  # The JVP rule outlives the trace, so it must not close over the tracer.
+
+        def add_back(y: jax.Array) -> jax.Array:
+            total = add(along, y.astype(accumulator(y.dtype)))
+            if self.padding:
+                unpadded = jnp.zeros_like(total, shape=shape)
+                (total,) = jax.linear_transpose(partial(pad_jax, self.padding), unpadded)(total)
+            return total.astype(y.dtype)
+
+        if isinstance(operation, Windows):
+            return _with_gradient_by(take, add_back, x)
+        return windows.overlap_jax(operation, x, partial(_with_gradient_by, add_back, take))
 
 
 def _with_gradient_by(forward: Function, backward: Function, x: jax.Array) -> jax.Array:
-    """`forward(x)` for a linear function, whose gradient is then computed as `backward` does it.
+    """`forward(x)` for a linear function, with `backward` as its gradient.
 
-    The tangent is the transpose of `backward`, so forward mode works, as with no `custom_vjp`.
+    The tangent is the transpose of `backward`. Unlike a `custom_vjp`, that keeps forward mode.
     """
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return forward(x)
@@ -59,7 +76,7 @@ def _with_gradient_by(forward: Function, backward: Function, x: jax.Array) -> ja
     return function(x)
 
 
-def _cut_whole(along: tuple[Window, ...], x: jax.Array) -> jax.Array:
+def _gathered_whole(along: tuple[Window, ...], x: jax.Array) -> jax.Array:
     """Each window is gathered as one slice."""
     for window in along:
         axis = window.axis
@@ -74,34 +91,34 @@ def _cut_whole(along: tuple[Window, ...], x: jax.Array) -> jax.Array:
 def _added_on_cpu(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
     for window in reversed(along):
         parts = jnp.moveaxis(y, -1, window.axis + 1)
-        if _blocks(window) <= MOST_BLOCKS and window.stride <= window.size:
-            y = _added_by_blocks(window, parts, fenced_reshape)
+        if _blocks(window) <= _MOST_CPU_BLOCKS and window.stride <= window.size:
+            y = _added_by_blocks(window, parts, unfused_reshape)
         else:
             y = _scattered_whole(window, parts)
     return y
 
 
 def _added_on_gpu(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
-    """Each way is one kernel where it is chosen. None scatters, so all are deterministic."""
-    if prod(window.size for window in along) <= LARGEST_POOL:
-        return _added_by_places(along, y)
+    """Each branch compiles to one kernel. None uses a scatter, so all are deterministic."""
+    if prod(window.size for window in along) <= LARGEST_WINDOW:
+        return _added_by_offsets(along, y)
     rank = y.ndim - len(along)
     spread = [(0, 0, 0)] * rank + [(0, 0, window.dilation - 1) for window in along]
     y = lax.pad(y, np.zeros((), y.dtype), spread)
     along = tuple(Window(window.axis, window.extent, window.stride) for window in along)
-    if [window.axis for window in along] == [rank - 1] and _blocks(along[0]) <= MOST_GPU_BLOCKS:
+    if [window.axis for window in along] == [rank - 1] and _blocks(along[0]) <= _MOST_GPU_BLOCKS:
         return _added_by_blocks(along[0], y, lax.reshape)
     return _gathered_and_added(along, y)
 
 
-def _added_by_places(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
-    """What all windows have at one place is spread out by the stride, and moved to that place."""
+def _added_by_offsets(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
+    """For each offset within a window, space its elements one stride apart and shift them to it."""
 
-    def spread(place: tuple[int, ...]) -> jax.Array:
+    def spread(offset: tuple[int, ...]) -> jax.Array:
         widths = [(0, 0, 0)] * (y.ndim - len(along))
-        for (axis, size, stride, dilation), i in zip(along, place, strict=True):
+        for (axis, size, stride, dilation), i in zip(along, offset, strict=True):
             widths[axis] = i * dilation, (size - 1 - i) * dilation, stride - 1
-        return lax.pad(y[(..., *place)], np.zeros((), y.dtype), widths)
+        return lax.pad(y[(..., *offset)], np.zeros((), y.dtype), widths)
 
     return reduce(jnp.add, map(spread, product(*(range(window.size) for window in along))))
 
@@ -109,7 +126,7 @@ def _added_by_places(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
 def _added_by_blocks(
     window: Window, parts: jax.Array, reshape: Callable[[jax.Array, Sizes], jax.Array]
 ) -> jax.Array:
-    """Block `i` of every window lands `i` strides on from its start."""
+    """Sum shifted slices: block `i` of window `n` goes to block `n + i` of the result."""
     axis, size, stride, _ = window
     count, blocks = parts.shape[axis], _blocks(window)
 
@@ -129,7 +146,7 @@ def _gathered_and_added(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
     order = sorted(range(len(along)), key=lambda i: along[i].axis)
     rank, lengths = y.ndim - len(along), [along[i].length_of(y.shape[along[i].axis]) for i in order]
     shape = (*lengths, *(_blocks(along[i]) for i in order))
-    numbers, places, is_held = [], [], jnp.ones(shape, bool)
+    numbers, offsets, is_held = [], [], jnp.ones(shape, bool)
     for position_axis, i in enumerate(order):
         axis, size, stride, _ = along[i]
         block = lax.broadcasted_iota(np.int32, shape, len(along) + position_axis)
@@ -138,12 +155,12 @@ def _gathered_and_added(along: tuple[Window, ...], y: jax.Array) -> jax.Array:
             for part in _divided(lengths[position_axis], stride)
         )
         numbers.append(quotient - block)
-        places.append(remainder + block * stride)
-        is_held &= (numbers[-1] >= 0) & (numbers[-1] < y.shape[axis]) & (places[-1] < size)
+        offsets.append(remainder + block * stride)
+        is_held &= (numbers[-1] >= 0) & (numbers[-1] < y.shape[axis]) & (offsets[-1] < size)
     axes = (*(along[i].axis for i in order), *(rank + i for i in order))
     gathered = lax.gather(
         y,
-        jnp.stack(numbers + places, -1),
+        jnp.stack(numbers + offsets, -1),
         lax.GatherDimensionNumbers(_all_but(axes, y.ndim), tuple(sorted(axes)), axes),
         [1 if axis in axes else size for axis, size in enumerate(y.shape)],
         mode="clip",

@@ -1,4 +1,4 @@
-"""Each faster form computes what the plain program does, under every transformation."""
+"""Each fast path computes what the plain program does, under every transformation."""
 
 from functools import partial
 from math import prod
@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 import jreshape as jrs
 from jreshape._core.program import lower
-from jreshape._run import forms, frames
-from jreshape._run.forms import Frames, Sliced
-from jreshape._run.moves import Move, Setting
-from jreshape._run.on_jax import run_jax, run_operations
+from jreshape._run.fast import choice
+from jreshape._run.fast import windows as fast_windows
+from jreshape._run.fast.pooling import SlicedPooling
+from jreshape._run.fast.transposes import Transposition
+from jreshape._run.fast.windows import FastWindows
+from jreshape._run.on_jax import FastPath, run_jax, run_operations
 from jreshape._run.runner import Runner
 from tests.run.support import assert_same_bits, random_bits
 from tests.support import assert_same, normal, patterns
@@ -27,23 +29,23 @@ BITS = ["uint8", "bfloat16", "float16", "float32", "complex64"]
 NUMBERS = ["uint8", "int8", "int32", "bfloat16", "float16", "float32"]
 REDUCTIONS = ["max", "min", "sum", "mean"]
 CHOICES = {
-    "cpu": partial(forms.on_cpu, setting=Setting()),
-    "eager": partial(forms.on_cpu, setting=Setting(is_alone=True)),
-    "gpu": forms.on_gpu,
+    "cpu": choice.for_cpu,
+    "eager": partial(choice.for_cpu, is_standalone=True),
+    "gpu": choice.for_gpu,
 }
 platforms = st.sampled_from(list(CHOICES))
 
 
-def in_forms(program, platform, kind=forms.Form):
-    """The program in a platform's forms, to be run on the CPU, or None if none is a `kind`."""
+def on_fast_paths(program, platform, kind=FastPath):
+    """The program in a platform's fast paths, to be run on the CPU, or None if none is a `kind`."""
     chosen = CHOICES[platform](program)
-    if any(isinstance(form, kind) for form in chosen):
+    if any(isinstance(each, kind) for each in chosen):
         return partial(run_operations, chosen, "")
     return None
 
 
 def both(plan, platform, kind):
-    assume(0 not in plan.output_shape and (fast := in_forms(plan._program, platform, kind)))
+    assume(0 not in plan.output_shape and (fast := on_fast_paths(plan._program, platform, kind)))
     return fast, partial(run_jax, plan._program)
 
 
@@ -61,7 +63,7 @@ def assert_close(found, expected):
 
 
 @st.composite
-def moves(draw):
+def transposes(draw):
     """Every factor has an odd chance to end the result, which decides among the rules."""
     names = list("abcde")[: draw(st.integers(2, 5))]
     sizes = {name: draw(st.sampled_from([3, 2, 1, 5])) for name in names}
@@ -113,10 +115,10 @@ pools = tiles() | windows(REDUCTIONS)
 
 
 @settings(max_examples=30)
-@given(moves(), st.sampled_from(["cpu", "eager"]), st.sampled_from(BITS))
-def test_a_move_keeps_every_bit(case, platform, dtype):
+@given(transposes(), st.sampled_from(["cpu", "eager"]), st.sampled_from(BITS))
+def test_a_transpose_keeps_every_bit(case, platform, dtype):
     plan, pattern, sizes = case
-    fast, _ = both(plan, platform, Move)
+    fast, _ = both(plan, platform, Transposition)
     x = random_bits(plan.input_shape, dtype)
     assert_same_bits(jax.jit(fast)(x), einops.rearrange(x, pattern, **sizes))
 
@@ -125,7 +127,7 @@ def test_a_move_keeps_every_bit(case, platform, dtype):
 @given(windows(), platforms, st.sampled_from(BITS))
 def test_windows_keep_every_bit(plan, platform, dtype):
     assume(dtype != "bfloat16" or np.all(plan.mask))  # XLA's padding changes a NaN's payload
-    fast, _ = both(plan, platform, Frames)
+    fast, _ = both(plan, platform, FastWindows)
     x = random_bits(plan.input_shape, dtype)
     assert_same_bits(jax.jit(fast)(x), plan(x))
 
@@ -133,7 +135,7 @@ def test_windows_keep_every_bit(plan, platform, dtype):
 @settings(max_examples=40)
 @given(pools, platforms, st.sampled_from(NUMBERS), st.booleans())
 def test_pooling_gives_the_plain_result_and_dtype(plan, platform, dtype, has_nan):
-    fast, plain = both(plan, platform, Sliced)
+    fast, plain = both(plan, platform, SlicedPooling)
     x = with_ties(plan.input_shape, dtype) * np.array(40).astype(dtype)  # sums overflow 8 bits
     if has_nan and jnp.issubdtype(dtype, jnp.floating):
         x.flat[::7], x.flat[3::11] = np.nan, -np.inf
@@ -144,9 +146,9 @@ def test_pooling_gives_the_plain_result_and_dtype(plan, platform, dtype, has_nan
 @given(pools, st.sampled_from([*NUMBERS, "float64", ">i2", "bool"]), st.booleans())
 def test_numpy_pooling_gives_the_plain_result_and_dtype(plan, dtype, has_nan):
     class Subclass(np.ndarray):
-        """It takes the plain form."""
+        """It takes the plain path."""
 
-    both(plan, "eager", Sliced)
+    both(plan, "eager", SlicedPooling)
     fast, x = Runner(plan._program), (with_ties(plan.input_shape) * 40).astype(dtype)
     if has_nan and x.dtype.kind == "f":
         x.flat[::7] = np.nan
@@ -189,10 +191,10 @@ def assert_same_derivatives(fast, plain, input_shape, output_shape):
 @pytest.mark.parametrize(
     ("plans", "kind"),
     [
-        (moves().map(lambda case: case[0]), Move),
-        (tiles(), Sliced),
-        (windows(REDUCTIONS), Sliced),
-        (windows(), Frames),
+        (transposes().map(lambda case: case[0]), Transposition),
+        (tiles(), SlicedPooling),
+        (windows(REDUCTIONS), SlicedPooling),
+        (windows(), FastWindows),
     ],
 )
 @settings(max_examples=5)
@@ -208,7 +210,7 @@ def test_derivatives_are_the_plain_ones(plans, kind, data, platform):
 )
 def test_joining_windows_is_as_in_numpy(platform, shape, size, stride):
     plan = jrs.plan.windows(shape, size, stride=stride)
-    fast = in_forms(lower(("undo",), plan._steps[0].undone()), platform, Frames)
+    fast = on_fast_paths(lower(("undo",), plan._steps[0].undone()), platform, FastWindows)
     y, g = normal(plan.output_shape), normal(shape)
     found, (gradient,) = jax.jit(lambda y: (fast(y), jax.vjp(fast, y)[1](g)))(y)
     np.testing.assert_allclose(found, plan.undo(y), atol=1e-6)
@@ -218,19 +220,19 @@ def test_joining_windows_is_as_in_numpy(platform, shape, size, stride):
 @pytest.mark.parametrize(
     ("shape", "size", "options", "way"),
     [
-        ((2, 9, 8), (3, 2), {"axis": (2, 1), "stride": (2, 3), "dilation": (1, 2)}, "places"),
+        ((2, 9, 8), (3, 2), {"axis": (2, 1), "stride": (2, 3), "dilation": (1, 2)}, "offsets"),
         ((2, 22), 6, {"stride": 4}, "blocks"),
         ((2, 22), 6, {"stride": 4, "padding": 3, "mode": "reflect"}, "blocks"),
-        ((5, 6), (3, 3), {"padding": "same", "mode": "wrap", "axis": (0, 1)}, "places"),
+        ((5, 6), (3, 3), {"padding": "same", "mode": "wrap", "axis": (0, 1)}, "offsets"),
         ((2, 22), 5, {"stride": 7, "dilation": 2}, "blocks"),
         ((22, 2), 7, {"axis": 0, "stride": 3}, "gathered"),
         ((9, 2, 11), (4, 3), {"axis": (2, 0), "stride": (2, 4), "dilation": (2, 1)}, "gathered"),
     ],
 )
 def test_each_way_of_a_gpu_to_add_windows_back(monkeypatch, shape, size, options, way):
-    monkeypatch.setattr(frames, "LARGEST_POOL", 64 if way == "places" else 4)
+    monkeypatch.setattr(fast_windows, "LARGEST_WINDOW", 64 if way == "offsets" else 4)
     plan = jrs.plan.windows(shape, size, remainder="drop", **options)
-    fast, g = in_forms(plan._program, "gpu", Frames), with_ties(plan.output_shape)
+    fast, g = on_fast_paths(plan._program, "gpu", FastWindows), with_ties(plan.output_shape)
     backward = jax.jit(lambda g: jax.vjp(fast, np.zeros(shape, "float32"))[1](g)[0])
     assert_same(jax.jit(fast)(normal(shape)), plan(normal(shape)))
     assert_same(backward(g), plan.backward(g))
@@ -239,15 +241,15 @@ def test_each_way_of_a_gpu_to_add_windows_back(monkeypatch, shape, size, options
 
 
 LINEAR = {
-    "move": lambda: jrs.plan.rearrange((2, 6, 15), "b (h p) (w q) -> b w (p h q)", p=3, q=5),
+    "transpose": lambda: jrs.plan.rearrange((2, 6, 15), "b (h p) (w q) -> b w (p h q)", p=3, q=5),
     "tiles": lambda: jrs.plan.reduce((2, 6, 4), "b (h 3) (w 2) -> b h w", "sum"),
     "pooling": lambda: jrs.plan.windows((2, 11), 3, stride=2, reduction="sum"),
-    "frames": lambda: jrs.plan.windows((2, 11), 5, stride=2),
+    "windows": lambda: jrs.plan.windows((2, 11), 5, stride=2),
 }
 
 
 @pytest.mark.parametrize("make", LINEAR.values(), ids=LINEAR)
-def test_a_form_transposes_exports_and_runs_in_a_loop(make):
+def test_a_fast_path_transposes_exports_and_runs_in_a_loop(make):
     plan = make()
     fast, x, g = Runner(plan._program), with_ties(plan.input_shape), with_ties(plan.output_shape)
     assert "platform_index" in str(jax.make_jaxpr(fast)(x))
@@ -273,7 +275,7 @@ def test_a_form_transposes_exports_and_runs_in_a_loop(make):
     ],
     ids=["weak float", "weak integer", "bool", "complex"],
 )
-def test_an_unusual_array_is_typed_as_in_the_plain_form(make, fill):
+def test_an_unusual_array_is_typed_as_in_the_plain_path(make, fill):
     plan = make()
     x = fill(plan.input_shape)
     # Inside jit, the branches for all platforms must have one type.
@@ -284,7 +286,7 @@ def test_an_unusual_array_is_typed_as_in_the_plain_form(make, fill):
 
 
 def test_integers_pass_through_a_function_that_is_differentiated():
-    fast = Runner(LINEAR["move"]()._program)
+    fast = Runner(LINEAR["transpose"]()._program)
     pool = Runner(LINEAR["tiles"]()._program)
 
     @jax.jit
@@ -301,7 +303,7 @@ def test_windows_of_any_dtype_are_added_back(dtype, size, stride):
     plan = jrs.plan.windows((2, 22), size, stride=stride)
     g = with_ties(plan.output_shape, dtype)
     program = lower(("backward",), plan._steps[0].transposed())
-    functions = [in_forms(program, platform, Frames) for platform in ("cpu", "gpu")]
+    functions = [on_fast_paths(program, platform, FastWindows) for platform in ("cpu", "gpu")]
     for found in jax.jit(lambda g: [function(g) for function in functions])(g):
         assert_same(found, plan.backward(g))
 
