@@ -59,7 +59,7 @@ def check_shapes(pattern: str, /, *arrays: Shaped | None, **sizes: SupportsIndex
     Args:
         pattern: The axes of each operand, with commas between operands. `...` is the same axes
             wherever it stands, and `_` is any size.
-        *arrays: Shapes, or anything with `.shape`. None is an absent operand, and is passed over.
+        *arrays: Shapes, or anything with `.shape`. None is an absent operand, and is skipped.
         **sizes: Sizes that some names must have.
 
     Raises:

@@ -159,7 +159,7 @@ def _check_sides_match(
     for token in added:
         if token.text == ELLIPSIS:
             raise error_at(pattern, token, "`...` is on the right side only.")
-        hint = _meant_the_same_axis(pattern, token, dropped)
+        hint = _same_axis_hint(pattern, token, dropped)
         if verb != "repeat":
             hint = hint or f" To add an axis, use repeat{' after a reduce' * bool(dropped)}."
             raise error_at(pattern, token, f"`{token.text}` is on the right side only.{hint}")
@@ -168,12 +168,12 @@ def _check_sides_match(
             raise error_at(pattern, token, rule)
     if dropped and verb != "reduce":
         token = dropped[0]
-        hint = _meant_the_same_axis(pattern, token, added)
+        hint = _same_axis_hint(pattern, token, added)
         hint = hint or f" To drop an axis, use reduce{' before this repeat' * bool(added)}."
         raise error_at(pattern, token, f"`{token.text}` is on the left side only.{hint}")
 
 
-def _meant_the_same_axis(pattern: str, token: Token, others: list[Token]) -> str:
+def _same_axis_hint(pattern: str, token: Token, others: list[Token]) -> str:
     """A hint if one of `others` was likely meant as `token`: a misspelling, or an equal number."""
     if token.name:
         return did_you_mean(token.text, (other.name for other in others))

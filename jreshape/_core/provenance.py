@@ -40,8 +40,8 @@ class Provenance:
         verb: Such as "rearrange", or "flatten then reduce" for a chain.
         description: The text of the plan, for people.
         shapes: The part of that text which gives both shapes, or "" if no axis has a name.
-        states_order: Whether the call says where each axis goes, as a pattern or column-major
-            order does and a tuple of sizes does not.
+        states_order: Whether the call says where each axis goes. A pattern and column-major
+            order do, but a tuple of sizes does not.
     """
 
     verb: str

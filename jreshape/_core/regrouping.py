@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from .arguments import Sizes
 from .factoring import EllipsisAxes, one_axis_each
-from .factoring import label as label
 from .steps import Regrouping
 
 

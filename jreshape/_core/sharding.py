@@ -31,18 +31,20 @@ def reshape_layout(
         place = prod(source[:array_axis])
         for mesh_axis in mesh_axes:
             count = mesh[mesh_axis]
-            homes = [
+            candidates = [
                 axis
                 for axis, size in enumerate(target)
                 if starts[axis] * shards[axis] == place and size % (shards[axis] * count) == 0
             ]
-            if homes:
+            if candidates:
                 # Only a mesh axis of size 1 can have several candidates. Prefer an axis that, like
                 # its input axis, is or is not of size 1, and then an unsharded one.
                 is_unit = source[array_axis] == 1
-                home = min(homes, key=lambda a: ((target[a] == 1) != is_unit, bool(placed[a])))
-                placed[home] += (mesh_axis,)
-                shards[home] *= count
+                chosen = min(
+                    candidates, key=lambda a: ((target[a] == 1) != is_unit, bool(placed[a]))
+                )
+                placed[chosen] += (mesh_axis,)
+                shards[chosen] *= count
             elif count > 1 and not empty:
                 blocked.append(mesh_axis)
             place *= count

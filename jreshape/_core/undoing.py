@@ -56,7 +56,7 @@ def _rescaled(steps: list[Resizable], stated: Mapping[str, int | Sizes]) -> list
         planned, own, wanted = steps[i].output_shape, changed[i], changed[i + 1].input_shape
         choices = zip(planned, own.output_shape, wanted, strict=True)
         changed[i] = own.with_output_shape(tuple(b if c == a else c for a, b, c in choices))
-    return _taken_through(changed, changed[0].input_shape)
+    return _with_input_shape(changed, changed[0].input_shape)
 
 
 def _names_and_window(
@@ -91,8 +91,8 @@ def _window_axes(step: Resizable) -> tuple[int, ...]:
     if isinstance(step, Windows):
         return tuple(range(len(step.input_shape), len(step.output_shape)))
     if isinstance(step, Regrouping):
-        homes = {factor: i for i, axis in enumerate(step.target) for factor in axis}
-        return tuple(homes[factor] for factor in step.window_factors if factor in homes)
+        axis_of = {factor: i for i, axis in enumerate(step.target) for factor in axis}
+        return tuple(axis_of[factor] for factor in step.window_factors if factor in axis_of)
     return ()
 
 
@@ -129,21 +129,21 @@ def _resized(steps: list[Resizable], shape: Sizes, stated: Mapping[str, object])
             raise ShapeError(
                 f"{problem}. One factor that was a whole input axis could take a new size, and "
                 f"this axis has {'more than one' if carried[axis] else 'none'}."
-                + _sizes_to_state(steps[-1], shape, carried, axis, stated)
+                + _size_keywords_hint(steps[-1], shape, carried, axis, stated)
             )
         (changed,) = carried[axis]
         # With that input axis at 1, the output axis is the product of its other factors.
-        others = _taken_through(steps, (*source[:changed], 1, *source[changed + 1 :]))
+        others = _with_input_shape(steps, (*source[:changed], 1, *source[changed + 1 :]))
         multiple = others[-1].output_shape[axis]
         new_size = None if multiple == 0 else exact_quotient([size], [multiple])
         if new_size is None:
-            hint = _sizes_to_state(steps[-1], shape, carried, axis, stated)
+            hint = _size_keywords_hint(steps[-1], shape, carried, axis, stated)
             raise ShapeError(f"{problem}, and that is not a multiple of {multiple}.{hint}")
         source[changed] = new_size
-    return _taken_through(steps, tuple(source))
+    return _with_input_shape(steps, tuple(source))
 
 
-def _sizes_to_state(
+def _size_keywords_hint(
     last: Resizable, shape: Sizes, carried: Carried, refused: int, stated: Mapping[str, object]
 ) -> str:
     """A hint that lists the keywords with which `undo` would accept this shape."""
@@ -166,7 +166,7 @@ def _sizes_to_state(
     return f" If the tiles came back at another scale, state their sizes: {call}." * bool(keywords)
 
 
-def _taken_through(steps: list[Resizable], shape: Sizes) -> list[Resizable]:
+def _with_input_shape(steps: list[Resizable], shape: Sizes) -> list[Resizable]:
     resized = []
     for step in steps:
         resized.append(step.with_input_shape(shape))

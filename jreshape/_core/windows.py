@@ -139,15 +139,15 @@ def window_steps(shape: Sizes, options: WindowOptions, setting: Setting) -> Step
             count = (shape[window.axis] + window.stride - 1) // window.stride
         else:
             count = _count(length, window, setting, widths[i])
-        windows[i] = _simplest(window, count)
+        windows[i] = _canonical(window, count)
         lengths[window.axis] = needed = windows[i].length_of(count)
         if isinstance(setting, Pad):
-            # The last window may end before the axis does. `_cropped` then cuts off the rest.
+            # The last window may end before the axis does. `_pad_and_crop` then cuts off the rest.
             may_end_early = count == 0 or surely_less(window.extent - widths[i][1], window.stride)
             padded_to = larger(needed, length) if may_end_early else needed
             fits[window.axis] = Fit(padded_to, setting, max(window.extent, window.stride))
     paddings = [*stated, *fitting_steps(padded, fits, ellipsis=ellipsis)]
-    fitting = _cropped(_joined(paddings), shape, tuple(lengths), in_place)
+    fitting = _pad_and_crop(_merge_paddings(paddings), shape, tuple(lengths), in_place)
 
     margins = tuple(_margin(fitting, axis) for axis in axes)
     sliding = Windows(tuple(lengths), tuple(windows), ellipsis, margins=margins)
@@ -203,20 +203,20 @@ def _ceil_mode_count(length: int, window: Window, trailing: int) -> int:
     return count if surely_less(0, unpadded) else count * smaller(unpadded, 1)
 
 
-def _simplest(window: Window, count: int) -> Window:
+def _canonical(window: Window, count: int) -> Window:
     """Reset a stride or dilation that has no effect, as with one window or a size of 1."""
     window = window._replace(dilation=1) if window.size == 1 else window
     return window._replace(stride=window.extent) if count in (0, 1) else window
 
 
-def _joined(steps: list[Any]) -> list[Padding]:
+def _merge_paddings(steps: list[Any]) -> list[Padding]:
     """Merge the last two paddings if neither has a stated value, so a pooling can skip both."""
     if len(steps) > 1 and not steps[-1].is_data and not steps[-2].is_data:
         return [*steps[:-2], steps[-1].around(steps[-2])]
     return steps
 
 
-def _cropped(
+def _pad_and_crop(
     paddings: list[Padding], shape: Sizes, lengths: Sizes, ellipsis: EllipsisAxes | None
 ) -> Steps:
     """Steps that pad `shape` and then crop its ends to `lengths`.
@@ -239,9 +239,9 @@ def _cropped(
                 source[axis] = kept
     last = replace(last, input_shape=tuple(source), widths=tuple(widths))
     return (
-        *_cropped(earlier, shape, last.input_shape, ellipsis),
+        *_pad_and_crop(earlier, shape, last.input_shape, ellipsis),
         *[last] * bool(last.axes),
-        *_cropped([], last.output_shape, lengths, ellipsis),
+        *_pad_and_crop([], last.output_shape, lengths, ellipsis),
     )
 
 
@@ -263,8 +263,8 @@ def _as_tiles(sliding: Windows) -> Regrouping | None:
 
 
 def _pooling_steps(fitting: Steps, sliding: Windows, reduction: str) -> Steps:
-    blanks = [step for step in fitting if isinstance(step, Padding) and not step.is_data]
-    padding = blanks[0] if blanks else None
+    without_value = [step for step in fitting if isinstance(step, Padding) and not step.is_data]
+    padding = without_value[0] if without_value else None
     if padding:
         if padding is not fitting[-1]:
             raise ShapeError(

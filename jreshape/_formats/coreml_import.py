@@ -138,7 +138,7 @@ def _node(layer: Any) -> ModelNode:
         tuple(layer.output),
         partial(_LAYERS[kind], params),
         known=(1,) if second_is_known else (),
-        measures=kind == "getShape",
+        reads_only_shape=kind == "getShape",
     )
 
 

@@ -73,19 +73,19 @@ def write_whole(path: PathLike, content: bytes) -> None:
         Path(path).write_bytes(content)
         return
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".jreshape-{uuid.uuid4().hex}")
+    temporary = target.with_name(f".jreshape-{uuid.uuid4().hex}")
     try:
         if target.exists() and not os.access(target, os.W_OK):  # A rename ignores permissions.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:  # Name the user's path, and not the temporary file.
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
     finally:
-        if draft.exists():
-            draft.unlink()
+        if temporary.exists():
+            temporary.unlink()

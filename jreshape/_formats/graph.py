@@ -49,14 +49,14 @@ class ModelInput(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelNode:
-    """One operator, wired by name. The name "" is an optional operand that was left out.
+    """One operator, with named inputs and outputs. The name "" is an omitted operand.
 
     Attributes:
         function: It returns an array, or a tuple with one array for each output.
         known: The positions of the inputs that it needs while tracing, such as a target shape.
-        measures: Whether it reads only the shape of its input.
-        refusal: Set where the operator can work out shapes but cannot run on a model's data. It
-            is the error for a model that asks for that.
+        reads_only_shape: Whether it reads only the shape of its input.
+        refusal: For an operator that may only compute shapes, the error to raise if a model
+            applies it to data.
     """
 
     label: str
@@ -64,13 +64,13 @@ class ModelNode:
     outputs: tuple[str, ...]
     function: Callable[..., Array | tuple[Array, ...]]
     known: Sequence[int] = ()
-    measures: bool = False
+    reads_only_shape: bool = False
     refusal: str = ""
 
     @property
     def data_inputs(self) -> list[str]:
         """The inputs whose elements go into its outputs."""
-        if self.measures:
+        if self.reads_only_shape:
             return []
         return [name for i, name in enumerate(self.inputs) if name and i not in self.known]
 

@@ -27,7 +27,7 @@ _SELECTIONS = ("NonZero", "Compress", "Unique")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
-class Folded:
+class FoldedNode:
     """One checked node, as a function of known tensors."""
 
     def __init__(self, node: onnx.NodeProto, opset: int) -> None:

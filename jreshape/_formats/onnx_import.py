@@ -22,7 +22,7 @@ from .graph import (
     as_function,
     node_as_function,
 )
-from .onnx_folding import Folded
+from .onnx_folding import FoldedNode
 from .onnx_operators import OPERATORS
 from .operators import known
 
@@ -124,7 +124,7 @@ def _node(node: onnx.NodeProto, opset: int, place: str) -> ModelNode:
                 f"the operator {kind} is not supported on data, only on shapes and constants. "
                 f"On data these are: {', '.join(OPERATORS)}. {_WHOLE_NETWORKS}"
             )
-            return ModelNode(label, inputs, outputs, Folded(standard, opset), refusal=refusal)
+            return ModelNode(label, inputs, outputs, FoldedNode(standard, opset), refusal=refusal)
         if kind == "Concat" and not all(inputs):
             raise ShapeError("one of its inputs has no name.")
     attributes.pop("consumed_inputs", None)  # It is a memory hint in opset 1.
@@ -136,7 +136,7 @@ def _node(node: onnx.NodeProto, opset: int, place: str) -> ModelNode:
         outputs,
         partial(OPERATORS[kind], **attributes),
         known=() if kind == "Concat" else range(1, len(inputs)),
-        measures=kind in ("Shape", "Size"),
+        reads_only_shape=kind in ("Shape", "Size"),
     )
 
 

@@ -13,18 +13,18 @@ def multi_array_stage(program: MultiArrayProgram) -> Stage:
     if isinstance(operation := program.operation, Contraction):
         return _contraction(program, operation)
     if isinstance(operation, Split):
-        return _parts(program.input_factors[0], _only(program.results), operation.axis)
-    swapped = [step.swapped() for step in _only(program.operands)]
+        return _parts(program.input_factors[0], _regroupings(program.results), operation.axis)
+    swapped = [step.swapped() for step in _regroupings(program.operands)]
     return _parts(program.output_factors[0], swapped, operation.axis).upside_down()
 
 
 def _contraction(program: MultiArrayProgram, operation: Contraction) -> Stage:
     """The picture of an einsum, with one colour for each name."""
-    (result,), above = _only(program.results), _Row()
+    (result,), above = _regroupings(program.results), _Row()
     below = {operation.result[factor]: part for factor, part in parts(result.target).items()}
     colours: dict[Hashable, int] = {}
     links = []
-    for step, names in zip(_only(program.operands), operation.operands, strict=True):
+    for step, names in zip(_regroupings(program.operands), operation.operands, strict=True):
         for factor, part in above.add(step.input_factors, parts(step.source)).items():
             name = names[factor]
             colour = colours.setdefault(name, len(colours))
@@ -65,5 +65,5 @@ class _Row:
         return {factor: (first + box, part) for factor, (box, part) in places.items()}
 
 
-def _only(sequences: Sequence[Steps]) -> list[Regrouping]:
+def _regroupings(sequences: Sequence[Steps]) -> list[Regrouping]:
     return [step for steps in sequences for step in steps if isinstance(step, Regrouping)]

@@ -52,13 +52,13 @@ class ApplyPattern:
     @cached_property
     def inner_operands(self) -> list[Side]:
         if self.has_brackets:
-            return list(map(self._apart, self.operands))
-        return [_lined_up(side, self._common) if side else () for side in self.operands]
+            return list(map(self._mappable, self.operands))
+        return [_broadcastable(side, self._common) if side else () for side in self.operands]
 
     @cached_property
     def inner_results(self) -> list[Side]:
         return (
-            list(map(self._apart, self.results))
+            list(map(self._mappable, self.results))
             if self.has_brackets
             else [self._common] * len(self.results)
         )
@@ -100,12 +100,17 @@ class ApplyPattern:
         be reduced away, or be replaced by the axes of a second operand, as in `jnp.take`.
         """
         (operand, *indices), (result, *more) = self.inner_operands, self.inner_results
-        seen = [position for position, axis in enumerate(operand) if _is_seen(axis)]
-        if more or len(seen) != 1 or len(indices) > 1 or any(map(_is_seen, chain(*indices))):
+        bracketed = [position for position, axis in enumerate(operand) if _is_bracketed(axis)]
+        if (
+            more
+            or len(bracketed) != 1
+            or len(indices) > 1
+            or any(map(_is_bracketed, chain(*indices)))
+        ):
             return None
-        replaced = (*operand[: seen[0]], *chain(*indices), *operand[seen[0] + 1 :])
+        replaced = (*operand[: bracketed[0]], *chain(*indices), *operand[bracketed[0] + 1 :])
         layouts = [labels(replaced), *[labels(operand)] * (not indices)]
-        return seen[0] if labels(result) in layouts else None
+        return bracketed[0] if labels(result) in layouts else None
 
     def sizes_with(self, shapes: Sequence[Sizes]) -> dict[str, int]:
         """All sizes, including those of axes that the function creates.
@@ -114,25 +119,25 @@ class ApplyPattern:
         """
         sizes = self.sizes
         for position, (side, shape) in enumerate(zip(self.inner_results, shapes, strict=True)):
-            seen = tuple(filter(_is_seen, side)) if self.has_brackets else side
+            bracketed = tuple(filter(_is_bracketed, side)) if self.has_brackets else side
             try:
-                if len(seen) == len(shape):
-                    sizes = bind(self.text, {"": (seen, shape)}, tuple(sizes.items()))
+                if len(bracketed) == len(shape):
+                    sizes = bind(self.text, {"": (bracketed, shape)}, tuple(sizes.items()))
                     continue
             except PatternError:
                 pass
-            raise self._wrong_result(position, seen, shape, sizes)
+            raise self._wrong_result(position, bracketed, shape, sizes)
         return sizes
 
     def _wrong_result(
-        self, position: int, seen: Side, shape: Sizes, sizes: dict[str, int]
+        self, position: int, bracketed: Side, shape: Sizes, sizes: dict[str, int]
     ) -> PatternError:
         def size_text(axis: Axis) -> str:
             if any(token.name and token.key not in sizes for token in axis.tokens):
                 return axis.span.text
             return str(regrouping_of((axis,), (), sizes).input_shape[0])
 
-        wanted = f"({', '.join(map(size_text, seen))}{',' * (len(seen) == 1)})"
+        wanted = f"({', '.join(map(size_text, bracketed))}{',' * (len(bracketed) == 1)})"
         which = f" as result {position}" if len(self.results) > 1 else ""
         fix = (
             "Its result is the bracketed axes on the right: write those that it returns."
@@ -147,7 +152,7 @@ class ApplyPattern:
         rule = f"the function returned shape {shape}{which}, but the pattern gives {wanted}. {fix}"
         return error_at(self.text, span, rule)
 
-    def _apart(self, side: Side) -> Side:
+    def _mappable(self, side: Side) -> Side:
         """One axis for each factor. A group that is wholly in brackets stays one axis."""
         axes: list[Axis] = []
         for axis in _one_for_each_factor(side):
@@ -203,7 +208,9 @@ def parse_apply(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]
     first: dict[str, Token] = {}
     for side in operands + results:
         # Only bracketed axes may share a name, as in a square matrix `[n n]`.
-        refuse_repeats(pattern, tokens_of(a for a in side if not _is_seen(a) or len(a.tokens) > 1))
+        refuse_repeats(
+            pattern, tokens_of(a for a in side if not _is_bracketed(a) or len(a.tokens) > 1)
+        )
         for token in tokens_of(side):
             if first.setdefault(token.key, token).in_brackets != token.in_brackets:
                 rule = (
@@ -221,11 +228,13 @@ def parse_apply(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]
                 )
                 raise error_at(pattern, token, f"`{token.text}` is in no operand.{fix}")
         for token in lost:
-            raise error_at(pattern, token, _vanishes(pattern, token, has_arrow, operands))
+            raise error_at(
+                pattern, token, _missing_axis_message(pattern, token, has_arrow, operands)
+            )
     return operands, results
 
 
-def _vanishes(pattern: str, token: Token, has_arrow: bool, operands: list[Side]) -> str:
+def _missing_axis_message(pattern: str, token: Token, has_arrow: bool, operands: list[Side]) -> str:
     """The error text for an axis outside brackets that a result lacks."""
     if not token.name and token.text != ELLIPSIS:
         return f"each number is an axis of its own, so this `{token.text}` would vanish. Name it."
@@ -240,24 +249,24 @@ def _vanishes(pattern: str, token: Token, has_arrow: bool, operands: list[Side])
     return f'{rule}with no arrow the result has the first operand\'s axes. Write "{written}".'
 
 
-def _is_seen(axis: Axis) -> bool:
+def _is_bracketed(axis: Axis) -> bool:
     """Whether the function itself sees this axis, as opposed to `vmap` mapping over it."""
     return axis.span.in_brackets
 
 
 def _mapped(side: Side) -> Side:
-    return tuple(axis for axis in side if not _is_seen(axis))
+    return tuple(axis for axis in side if not _is_bracketed(axis))
 
 
 def _one_for_each_factor(side: Side) -> Side:
     return tuple(
         inner
         for axis in side
-        for inner in ([axis] if _is_seen(axis) else [Axis((t,), t) for t in axis.tokens])
+        for inner in ([axis] if _is_bracketed(axis) else [Axis((t,), t) for t in axis.tokens])
     )
 
 
-def _lined_up(side: Side, common: Side) -> Side:
+def _broadcastable(side: Side, common: Side) -> Side:
     """The side in the `common` order, with an axis of size 1 for each factor that it lacks."""
     own = {token.key for token in tokens_of(side)}
     return tuple(axis if axis.tokens[0].key in own else Axis((), axis.span) for axis in common)

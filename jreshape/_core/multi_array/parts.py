@@ -102,7 +102,7 @@ def parse_parts(verb: str, pattern: str, given: NamedSizes) -> _Parts:
     """Parse the whole and its parts, with every check that needs no shape."""
     left, right = parse_arrow(pattern, ("+",))
     wholes, parts = (right, left) if verb == "concat" and right else (left, right)
-    whole = _the_whole(verb, pattern, wholes, parts)
+    whole = _find_whole(verb, pattern, wholes, parts)
     pieces = _with_each_term(whole)
     if parts and len(parts) != len(pieces):
         total = next(axis.span for axis in whole if axis.pluses)
@@ -119,7 +119,7 @@ def parse_parts(verb: str, pattern: str, given: NamedSizes) -> _Parts:
     return _Parts(whole, parts)
 
 
-def _the_whole(verb: str, pattern: str, wholes: Sequence[Side], parts: Sequence[Side]) -> Side:
+def _find_whole(verb: str, pattern: str, wholes: Sequence[Side], parts: Sequence[Side]) -> Side:
     side = "left" if verb == "split" else "right"
     example = '"b (m + n) -> b m, b n"' if verb == "split" else '"b m, b n -> b (m + n)"'
     sums = [axis for whole in wholes for axis in whole if axis.pluses]

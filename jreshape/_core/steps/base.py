@@ -111,7 +111,7 @@ class Reducing(Step):
         return self.reducer
 
     @abstractmethod
-    def lined_up(self) -> Step:
+    def with_keepdims(self) -> Step:
         """The step that puts the reduced `axes` back with size 1, as `keepdims` does."""
 
     @abstractmethod

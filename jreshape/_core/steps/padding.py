@@ -51,7 +51,7 @@ class Padding(AlongAxes):
         """Whether the user chose what the padding holds, so that reductions count it."""
         return self.mode != "constant" or self.value is not None
 
-    def blank(self) -> "Padding":
+    def without_value(self) -> "Padding":
         """The same widths, with no stated value."""
         return replace(self, mode="constant", value=None)
 
@@ -74,7 +74,7 @@ class Padding(AlongAxes):
         return (Cropping(self),)
 
     def inverse(self) -> Steps:
-        return (Cropping(self.blank()),)
+        return (Cropping(self.without_value()),)
 
     def varying_after(self, varying: Axes) -> Axes:
         return varying.union(self.axes)

@@ -58,7 +58,7 @@ class Pooling(AxisByAxis, Reducing):
         padding = [replace(self.padding, value=Neutral(self.reducer))] if self.padding else []
         return [*padding, self.sliding, Reduce(self.shape, self.axes, self.reducer, self.real)]
 
-    def lined_up(self) -> Step:
+    def with_keepdims(self) -> Step:
         return replace(
             self._reduction.swapped(), target=self._reduction.target + ((),) * len(self.axes)
         )

@@ -202,7 +202,7 @@ class Reduction(Reducing):
     def _paddings(self) -> tuple[Padding, ...]:
         return (self.padding,) if self.padding else ()
 
-    def lined_up(self) -> Step:
+    def with_keepdims(self) -> Step:
         kept = (() if axis in self.axes else f for axis, f in enumerate(self.split.target))
         return replace(self.split, source=self.merge.target, target=tuple(kept))
 

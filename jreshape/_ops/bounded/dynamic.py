@@ -101,8 +101,8 @@ def reshape_dynamic(
 
     Raises:
         ShapeError: If the shape does not fit `x` or the bound, or is traced without a bound, or
-            if "raise" is asked for where only some devices of a `shard_map` may come. A
-            bad traced shape raises when the program runs, with the same message, as a
+            if "raise" is used in code that only some devices of a `shard_map` may reach. A bad
+            traced shape raises when the program runs, with the same message, as a
             `jax.errors.JaxRuntimeError` or a `ValueError`.
         ShardingError: If data would move between devices, and `out_sharding` does not ask for it.
 

@@ -66,7 +66,7 @@ def apply(
             As under `vmap`, one random key gives the same draw at every mapped index.
         *operands_and_pattern: The arrays, and then the pattern: the axes of each between commas,
             `->`, and those of each result. A scalar has no axes. With no arrow, the result has the
-            first operand's axes. Pytrees meet leaf by leaf.
+            first operand's axes. Pytrees are paired leaf by leaf.
         out_sharding: One sharding for all the results, or one for each. With it, `fn` may
             move data between devices too, as a lookup or a sort may have to.
         **sizes: The sizes that the groups need.

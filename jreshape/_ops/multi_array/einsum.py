@@ -71,7 +71,7 @@ def einsum(
     Args:
         *operands_and_pattern: The arrays, and then the pattern, with commas between operands.
             Parentheses split an operand's axis or merge the result's. Pytrees are contracted leaf
-            by leaf, and an array beside them meets every leaf.
+            by leaf, and an operand that is an array is used with every leaf.
         precision: As in `jax.numpy.einsum`.
         preferred_element_type: The dtype to accumulate in and to return.
         out_sharding: The result's sharding. It is needed if the operands' shardings conflict.

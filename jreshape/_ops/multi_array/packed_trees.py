@@ -28,7 +28,7 @@ from ..inputs.trees import leaf_names
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class PackedTree(Generic[Tree]):
-    """What `pack` remembers of a pytree, for `unpack`. It is hashable, and static under `jax.jit`.
+    """What `pack` records about a pytree, for `unpack`. It is hashable, and static under `jax.jit`.
 
     Attributes:
         structure: The pytree's `PyTreeDef`.

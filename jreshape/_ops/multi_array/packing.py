@@ -111,7 +111,9 @@ def pack(
         if not _is_flat(tensors, pattern):
             return _pack_tree(tensors, pattern, dtype, sharding)
         tensors = (
-            ready_to_join(tensors, "pack") if dtype is None else _in(dtype, as_arrays(tensors))
+            ready_to_join(tensors, "pack")
+            if dtype is None
+            else _converted_to(dtype, as_arrays(tensors))
         )
     runner = runner_for(pack_program, (pattern, tuple([x.shape for x in tensors])), sharding)
     return runner(tensors)[0], list(starred_shapes(runner.program))
@@ -228,11 +230,11 @@ def _pack_tree(
     if dtype is None:
         arrays = in_a_restorable_dtype(arrays, leaves, names, in_jax)
     else:
-        arrays = _in(dtype, arrays)
+        arrays = _converted_to(dtype, arrays)
     return runner(arrays)[0], PackedTree(structure, shapes, dtypes, dtype is not None)
 
 
-def _in(dtype: DType, arrays: list[Array]) -> list[Array]:
+def _converted_to(dtype: DType, arrays: list[Array]) -> list[Array]:
     try:
         dtype = jnp.dtype(dtype)
     except TypeError:

@@ -107,7 +107,7 @@ def concat(
     Args:
         *operands_and_pattern: The arrays, and then the pattern: the axes of each between commas,
             `->`, and the result's axes with one sum in parentheses. Operand i has the names of term
-            i, and is repeated over the other names that it lacks. Pytrees meet leaf by leaf.
+            i, and is repeated over the other names that it lacks. Pytrees are joined leaf by leaf.
         out_sharding: The result's sharding. It is needed to join along an axis that is sharded.
         **sizes: The sizes that the groups need, and those of axes that no operand has.
 

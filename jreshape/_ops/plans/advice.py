@@ -20,7 +20,7 @@ def with_reordering_hint(error: ShardingError, steps: Steps, x: Array) -> Shardi
     if others or not isinstance(step, Regrouping) or step.reduced:
         return error
     reordered = _with_sharded_factors_first(step, x)
-    if reordered == step or not _is_free(reordered, x):
+    if reordered == step or not _needs_no_communication(reordered, x):
         return error
     cause, _, other_fixes = str(error).rpartition("\n")
     return ShardingError(
@@ -35,7 +35,7 @@ def _with_sharded_factors_first(step: Regrouping, x: Array) -> Regrouping:
     return replace(step, target=tuple(map(tuple, target)))
 
 
-def _is_free(step: Regrouping, x: Array) -> bool:
+def _needs_no_communication(step: Regrouping, x: Array) -> bool:
     try:
         jax.eval_shape(Runner(lower(("rearrange",), [step])), x)
     except ShardingError:

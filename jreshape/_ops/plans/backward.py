@@ -119,10 +119,10 @@ def _through_reduction(run: _Run, step: Reducing, g: Any, x: Any) -> tuple[Array
 
     Narrow floats are computed in float32, as JAX computes a mean.
     """
-    xp, axes, line_up = namespace(g, x), step.axes, (step.lined_up(),)
+    xp, axes, keepdims = namespace(g, x), step.axes, (step.with_keepdims(),)
     shape, back = step.gathering[-1].output_shape, transposed(step.gathering)
     dtype = mean_dtype(g.dtype, in_numpy=xp is not jax.numpy)
-    g = run(line_up, g).astype(accumulator(dtype))
+    g = run(keepdims, g).astype(accumulator(dtype))
     if step.reducer == "mean":
         counts = real_counts(xp, step.real, shape, axes)
         share = g / xp.maximum(counts, 1).astype(g.dtype)
@@ -132,7 +132,7 @@ def _through_reduction(run: _Run, step: Reducing, g: Any, x: Any) -> tuple[Array
         real = real_mask(xp, step.real, parts.shape)
         gradient = g * _product_of_the_others(xp.where(real, parts.astype(g.dtype), 1), axes)
     else:
-        winners, ties = winners_and_ties(parts, run((step, *line_up), x), axes, step.real)
+        winners, ties = winners_and_ties(parts, run((step, *keepdims), x), axes, step.real)
         gradient = xp.where(winners, g / ties.astype(g.dtype), 0)
     return gradient.astype(dtype), back
 

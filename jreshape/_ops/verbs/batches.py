@@ -121,9 +121,8 @@ def _by_pattern(
         if x.ndim < rank:
             raise ShapeError(f"its shape {x.shape} has fewer than {rank} axes.")
         shared_sizes.check({"batch": x.shape[:rank]})
-        return _plan(verb, pattern, x.shape, sizes_for(x.shape[0]) if rank else (), sharding)._run(
-            x
-        )
+        sizes = sizes_for(x.shape[0]) if rank else ()
+        return _plan(verb, pattern, x.shape, sizes, sharding)._run(x)
 
     return map_leaves(verb, on_leaf, tree)
 

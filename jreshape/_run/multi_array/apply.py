@@ -101,9 +101,9 @@ class ApplyRunner:
                 if not isinstance(error, ShardingError):
                     error.add_note("Pass out_sharding to jrs.apply to let it move data.")
                 raise
-        return self._with_the_compilers_sharding(fn, operands, mesh)
+        return self._with_auto_sharding(fn, operands, mesh)
 
-    def _with_the_compilers_sharding(
+    def _with_auto_sharding(
         self, fn: _Function, operands: Sequence[Any], mesh: Any
     ) -> tuple[list[Any], list[StepsRunner]]:
         """Run with the mesh's axes set to Auto, so that any primitive in `fn` may move data."""

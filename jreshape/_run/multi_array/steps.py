@@ -48,11 +48,17 @@ def state_names_of(
 ) -> None:
     """Tell the audit what the pattern calls each axis."""
     state_names(
-        [(x, _written(b.steps[0].input_factors)) for b, x in zip(before, operands, strict=True)],
-        [(y, _written(b.steps[-1].output_factors)) for b, y in zip(after, results, strict=True)],
+        [
+            (x, _without_sum_labels(b.steps[0].input_factors))
+            for b, x in zip(before, operands, strict=True)
+        ],
+        [
+            (y, _without_sum_labels(b.steps[-1].output_factors))
+            for b, y in zip(after, results, strict=True)
+        ],
     )
 
 
-def _written(shape: FactoredShape) -> FactoredShape:
+def _without_sum_labels(shape: FactoredShape) -> FactoredShape:
     """The shape with only the user's names: a sum's label, such as "m+n", is removed."""
     return tuple(tuple(Factor(n * n.isidentifier(), size) for n, size in axis) for axis in shape)
