@@ -1,8 +1,8 @@
 """`Reshape`, `Flatten` and `BroadcastTo`: the layers whose sizes describe one example."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, cast
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, NoReturn, cast
 
 import jax
 import numpy as np
@@ -11,8 +11,10 @@ from ..._core.arguments import ShapeLike, Sizes, as_choice, as_integer, as_shape
 from ..._core.errors import ShapeError
 from ..._core.inference import check_wildcard, split_batch_axes
 from ..._core.symbolic import same_shape
+from ..._internals.tracers import is_mapped, unmappable_identity
 from ..._run.arrays import Array, is_tracer
 from ..._run.placement import OutSharding
+from ..._run.plain import allows_own_primitives
 from ..inputs.signatures import array_method
 from ..inputs.trees import map_arrays
 from ..plans.plan import Plan
@@ -26,7 +28,14 @@ from ..verbs.reshapes import (
     reshape_plan,
 )
 from .base import Layer
-from .guard import BatchAxisGuess, unless_mapped
+
+
+@dataclass(frozen=True)
+class _BatchAxisGuess:
+    """A layer's guess at the batch axis. A printed jaxpr shows only the layer's name."""
+
+    layer: str
+    refusal: str = field(repr=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -73,7 +82,7 @@ class ExampleLayer(Layer):
         if batch_dims is None:
             batch_dims = 1
             if is_tracer(x) and self._fits(x.shape, 0):
-                x = unless_mapped(x, self._guess(x.shape))
+                x = _refuse_vmap(x, self._guess(x.shape))
         return self._plan(x.shape, batch_dims)._run(x)
 
     def _fits(self, shape: Sizes, batch_dims: int) -> bool:
@@ -83,7 +92,7 @@ class ExampleLayer(Layer):
             return False
         return True
 
-    def _guess(self, shape: Sizes) -> BatchAxisGuess:
+    def _guess(self, shape: Sizes) -> _BatchAxisGuess:
         layer = type(self).__name__
         refusal = (
             f"{layer} got shape {shape} under vmap, and cannot tell whether axis 0 is a batch. "
@@ -97,7 +106,7 @@ class ExampleLayer(Layer):
             " JAX also applies vmap by itself, as in jacrev of odeint or cg, and in a cond whose "
             "predicate is mapped. The same settings help there."
         )
-        return BatchAxisGuess(layer, refusal)
+        return _BatchAxisGuess(layer, refusal)
 
 
 @dataclass(eq=False, repr=False)
@@ -268,3 +277,22 @@ def _check_batch_dims(stated: int | None, found: int, shape: Sizes, other_settin
             f"with {other_setting}, the shape {shape} has {found} batch axes, but batch_dims is "
             f"{stated}. Leave batch_dims out to allow any number."
         )
+
+
+def _refuse_vmap(x: jax.Array, guess: _BatchAxisGuess) -> jax.Array:
+    """`x` itself, unless `vmap` maps it, even from outside a `jit`, `scan` or `remat`.
+
+    A layer inside `jit` is traced once, for one example, and `vmap` later rewrites the jaxpr. So
+    the guard has to be in the jaxpr: it is an identity primitive whose batching rule raises. A
+    `custom_vmap` would break `linear_transpose`. Callers must use the result, or differentiation
+    drops the guard as dead code.
+    """
+    if allows_own_primitives() and (guard := unmappable_identity(_refuse)):
+        return guard(x, guess=guess)
+    if is_mapped(x):  # A visible `vmap` can be refused with nothing in the jaxpr.
+        _refuse(guess=guess)
+    return x
+
+
+def _refuse(*_: object, guess: _BatchAxisGuess) -> NoReturn:
+    raise ShapeError(guess.refusal)

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._core.arguments import ShapeLike, Sizes, as_shape, as_size, is_several
@@ -17,7 +18,7 @@ from ..._core.parsing import normalized
 from ..._core.program import Program, lower
 from ..._core.provenance import listeners, state_names
 from ..._core.shape import Shape
-from ..._core.steps import Reduction, Regrouping, Steps, with_out_sharding
+from ..._core.steps import Axes, Padding, Reduction, Regrouping, Steps, with_out_sharding
 from ..._core.stored import FORMAT, check_format, from_plain, to_plain
 from ..._core.symbolic import same_shape
 from ..._core.undoing import undoing_steps
@@ -25,13 +26,14 @@ from ..._pictures.dot import stages_dot
 from ..._pictures.ribbons import stages_svg
 from ..._run.arrays import Array, is_eager
 from ..._run.executables import Executable
+from ..._run.on_jax import run_unnamed
 from ..._run.placement import OutSharding, as_sharding
+from ..._run.reductions import real_mask
 from ..._run.runner import Runner
 from ..inputs.signatures import array_method
 from ..inputs.trees import map_arrays
 from .advice import with_reordering_hint
 from .backward import BackwardRule
-from .masks import mask_of
 
 _NewSizes: TypeAlias = tuple[tuple[str, int | Sizes], ...]
 
@@ -179,7 +181,7 @@ class Plan:
         Array([[ True,  True,  True],
                [ True,  True, False]], dtype=bool)
         """
-        return self._compiled_mask() if is_eager() else mask_of(self._steps)
+        return self._compiled_mask() if is_eager() else _mask(self._steps)
 
     @array_method
     def backward(self, g: Any, x: Any = None, *, out_sharding: OutSharding = None) -> Any:
@@ -295,7 +297,7 @@ class Plan:
 
     @cached_property
     def _compiled_mask(self) -> Callable[[], jax.Array]:
-        return Executable(partial(mask_of, self._steps))
+        return Executable(partial(_mask, self._steps))
 
     @property
     def _stages(self) -> list[Stage]:
@@ -329,3 +331,17 @@ def _undoing(
 ) -> Runner:
     backward = undoing_steps(steps, shape, {normalized(name): size for name, size in sizes})
     return Runner(lower(opposite_verbs(verbs), with_out_sharding(backward, sharding)))
+
+
+def _mask(steps: Steps) -> jax.Array:
+    """The mask is computed from iotas, so that it never becomes a constant of the program."""
+    mask = jnp.ones((1,) * len(steps[0].input_shape), bool)
+    varying: Axes = frozenset()
+    for step in steps:
+        if steps_on_mask := step.on_mask(varying):
+            mask = run_unnamed(lower(("mask",), steps_on_mask), mask)
+        if isinstance(step, Padding):
+            spans = (step.real_span(axis, [axis], (1,)) for axis in set(step.axes) - varying)
+            mask &= real_mask(jnp, tuple(spans), step.output_shape)
+        varying = step.varying_after(varying)
+    return mask
