@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--one-device",
         action="store_true",
-        help="run as on a laptop, and not on 8 devices, with the faster forms for small arrays too",
+        help="run as on a laptop, and not on 8 devices, with the fast paths for small arrays too",
     )
     parser.addoption(
         "--thorough",

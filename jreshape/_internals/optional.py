@@ -16,3 +16,7 @@ def optional(path: str) -> Any:
         return resolve_name(path)
     except (ImportError, AttributeError, DeprecationWarning):  # warnings may be set to raise
         return None
+
+
+# Loading this package adds to JAX's cache keys. Done later, that would retrace users' functions.
+optional("jax.extend")

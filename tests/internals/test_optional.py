@@ -27,7 +27,7 @@ NAMES = sorted(
     path
     for name in INTERNALS
     for path in re.findall(
-        r'optional\("(.*?)"\)', (PACKAGE / "_internals" / f"{name}.py").read_text("utf-8")
+        r'optional\("(.*:.*?)"\)', (PACKAGE / "_internals" / f"{name}.py").read_text("utf-8")
     )
 )
 UNSTABLE = r"(jax|flax)\.(_[a-z]|core\b|experimental|extend|interpreters|lib\b)"
