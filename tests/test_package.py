@@ -42,6 +42,20 @@ def test_imports_go_one_way(layer):
     assert layer != "_core" or outside <= sys.stdlib_module_names
 
 
+AUDIT_ROOMS = (
+    "findings reading axes problems checker lints proof rules reporting report audit watching"
+)
+
+
+def test_imports_inside_the_audit_go_one_way():
+    def room(name):
+        return AUDIT_ROOMS.split().index(name.split(".")[2])
+
+    for name in (x for x in MODULES if x.startswith("jreshape._audit.")):
+        inside = (x for x in imports(name) if x.startswith("jreshape._audit."))
+        assert all(room(imported) <= room(name) for imported in inside), name
+
+
 def test_there_is_no_import_circle():
     graph = {name: {i for i in imports(name) if i in MODULES} for name in MODULES}
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)

@@ -20,7 +20,12 @@ PAGES = {
 }
 
 # The start of each example that still runs, and prints something else.
-PRINTS_OTHERWISE = {}
+PRINTS_OTHERWISE = {
+    "0.2.0 audit.md": [
+        "check(lambda x, w: x.reshape(-1, 96)",
+        "check(lambda x: jnp.divmod(x.argmax(), 6)",
+    ],
+}
 
 # The start of each example that no longer runs. The changelog has an upgrade step for it.
 NEEDS_AN_UPGRADE = {"0.2.0 audit.md": ["check(jax.vmap(jax.jit(Flatten()))"]}

@@ -91,7 +91,7 @@ def _without_repeats(problems: list[tuple[str, Problem]]) -> list[tuple[str, Pro
     rules_by_line: dict[tuple[str, int], list[str]] = {}
     distinct = []
     for rule, problem in sorted(problems, key=lambda pair: pair[1].severity != "error"):
-        earlier = rules_by_line.setdefault((problem.at.site.file, problem.at.site.line), [])
+        earlier = rules_by_line.setdefault((problem.site.file, problem.site.line), [])
         is_explained = NAME_MISMATCH in earlier or (earlier and rule == "axis-collision")
         if rule not in earlier and not is_explained:
             earlier.append(rule)

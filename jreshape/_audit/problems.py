@@ -1,11 +1,11 @@
 """What the checker and the lints yield, before it becomes a finding."""
 
+from types import CodeType
 from typing import NamedTuple, Protocol
 
 from .._core.arguments import Sizes
-from .findings import Finding, Severity
-from .reading.graph import Node, Value
-from .reading.sources import Site, finding_at
+from .findings import Finding, Place, Severity
+from .reading.sources import Site
 
 
 class Located(Protocol):
@@ -16,7 +16,10 @@ class Located(Protocol):
 
 
 class Problem(NamedTuple):
-    """`other` is what disagrees with `at`, and `note` says how."""
+    """`other` is what disagrees with `at`, and `note` says how.
+
+    A finding is shown at the user's line, or else in the installed package's function `shown_in`.
+    """
 
     at: Located
     shapes: tuple[Sizes, ...]
@@ -25,18 +28,36 @@ class Problem(NamedTuple):
     other: Located | None = None
     note: str = ""
     severity: Severity = "warning"
+    shown_in: CodeType | None = None
+
+    @property
+    def site(self) -> Site:
+        return self._shown(self.at)
 
     def is_silenced(self, rule: str) -> bool:
-        return any(x.site.silences(rule) for x in (self.at, self.other) if x)
+        places = [x for x in (self.at, self.other) if x]
+        return any(x.site.silences(rule) or self._shown(x).silences(rule) for x in places)
 
     def finding(self, rule: str) -> Finding:
-        related = (self.other.site, self.note) if self.other else None
-        site = self.at.site
-        return finding_at(site, self.severity, rule, self.cause, self.fix, self.shapes, related)
+        site, related = self.site, None
+        if (
+            self.other
+            and (other := self._shown(self.other))
+            and (other.file, other.line) != (site.file, site.line)
+        ):
+            related = Place(other.file, other.line, self.note)
+        message = f"{self.cause} {self.fix}"
+        return Finding(
+            self.severity,
+            rule,
+            site.file,
+            site.line,
+            message,
+            self.shapes,
+            self.fix,
+            related,
+            site.calls,
+        )
 
-
-def as_written(operand: Value, node: Node) -> Value:
-    """An operand as the user gave it to the call, before JAX broadcast it."""
-    while (maker := operand.maker) and maker.name == "broadcast_in_dim" and maker.site == node.site:
-        operand = maker.inputs[0]
-    return operand
+    def _shown(self, place: Located) -> Site:
+        return place.site.inside(self.shown_in) if self.shown_in else place.site

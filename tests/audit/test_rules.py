@@ -18,7 +18,7 @@ from jax.nn import log_softmax, softmax
 import jreshape as jrs
 from jreshape._audit.lints import LINTS
 from jreshape._audit.rules import RULES
-from tests.audit import right_models, wrong_models
+from tests.audit import right_models, right_programs, wrong_models
 from tests.audit.stand_ins import flags, floats, integers
 from tests.support import ROOT
 
@@ -251,7 +251,7 @@ def test_a_layer_is_a_layer_however_it_is_spelled(name, holder, is_transposed):
             return function(LAYERS[name](x, w.T if is_transposed else w), *others)
 
         w = floats(8, 5) if is_transposed else floats(5, 8)
-        return verdict(program, floats(8, 5), holder(w), *others)
+        return verdict(program, floats(8, 8, 5), holder(w), *others)
 
     assert found(lambda y, b: y + b[:, None], floats(8)) == {"warning axis-collision"}
     assert found(lambda y, b: y + b, floats(8)) == set()
@@ -325,6 +325,11 @@ RIGHT = {
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_programs_that_look_wrong(name):
     assert verdict(*RIGHT[name]) == set()
+
+
+@pytest.mark.parametrize("name", right_programs.PROGRAMS)
+def test_families_of_right_programs(name):
+    assert verdict(*right_programs.PROGRAMS[name]) == set()
 
 
 def test_a_fix_does_not_advise_the_call_that_is_there():

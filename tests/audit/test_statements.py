@@ -39,7 +39,7 @@ def source(place):
     return linecache.getline(place.file, place.line)
 
 
-def errors(function, *args):
+def mismatches(function, *args):
     findings = jrs.audit(function, *args).findings
     assert all(x.rule == "name-mismatch" for x in findings if x.severity == "error")
     return [x for x in findings if x.rule == "name-mismatch"]
@@ -147,8 +147,8 @@ def in_a_tree(tree: PyTree[Batch], *weights: Float[Array, "b"]):  # STATED
     return tree["x"][0] * weights[0]  # BUG
 
 
-def gradient(x: Batch):  # STATED
-    return x - jax.grad(lambda x: (x**2).sum())(x).T  # BUG
+def gradient(x: Batch, y: Batch):  # STATED
+    return y - jax.grad(lambda x: (x**2).sum())(x).T  # BUG
 
 
 def mixed(x: Batch):  # STATED
@@ -168,22 +168,22 @@ def transposed_update(cache: Float[Array, "b s"], new: Batch):  # STATED
     return lax.dynamic_update_slice(cache, new.T, (0, 0))  # BUG
 
 
-def second_turn(x):
+def second_iteration(x):
     for y in (x + 1, x * 2):
         jrs.check_shapes("b t", y)  # STATED
-    return y + y.T  # BUG
+    return y / y.sum(1)  # BUG
 
 
 WRONG = {
     "a longer name beside the short one": (transposed_weights, SQUARE, SQUARE),
     "a transposed update": (transposed_update, SQUARE, SQUARE),
     "indices of a scatter": (segment_sums, SQUARE, VECTOR),
-    "the second turn of a loop": (second_turn, SQUARE),
+    "the second iteration of a loop": (second_iteration, SQUARE),
     "a whole slice": (whole_slice, SQUARE, VECTOR),
     "the result's rank": (outer_result, floats(4, 5), VECTOR),
     "*batch": (any_batch, SQUARE, VECTOR),
     "PyTree and *args": (in_a_tree, {"x": [SQUARE]}, VECTOR),
-    "gradient": (gradient, SQUARE),
+    "gradient": (gradient, SQUARE, SQUARE),
     "EinMix": (mixed, SQUARE),
     "jreshape": (heads(jrs), CUBE),
     "einops": (heads(einops), CUBE),
@@ -206,25 +206,99 @@ WRONG = {
 }
 
 
+# The others rest on a jaxtyping annotation or an einops pattern.
+THROUGH_JRESHAPE = [
+    *("the second iteration of a loop", "jreshape", "declared late", "group in einsum"),
+    *("check_shapes", "split"),
+]
+
+
 @pytest.mark.parametrize("name", WRONG)
 def test_a_contradiction_shows_both_lines(name):
-    (finding,) = errors(*WRONG[name])
-    assert finding.severity == "error"
+    (finding,) = mismatches(*WRONG[name])
+    assert finding.severity == ("error" if name in THROUGH_JRESHAPE else "warning")
     assert "# BUG" in source(finding) and "# STATED" in source(finding.related)
 
 
+def test_only_the_names_of_a_contradiction_decide_its_severity():
+    def own_names(x: Float[Array, "i j k"]):
+        y = jrs.rearrange(einops.rearrange(x, "p q r -> p q r"), "b t d -> t b d")
+        return jrs.reduce(y, "b t d -> b", "sum")
+
+    def renamed_by_einops(x):
+        y = einops.rearrange(jrs.rearrange(x, "b t d -> t b d"), "p q r -> q p r").swapaxes(0, 1)
+        return jrs.reduce(y, "b t d -> b", "sum")
+
+    assert [x.severity for x in mismatches(own_names, CUBE)] == ["error"]
+    assert mismatches(renamed_by_einops, CUBE) == []
+
+
+def attention_with(split, merge, library):
+    def function(x):
+        q = library.rearrange(x, f"b t {split} -> b t h e", h=2)  # STATED
+        y = jax.nn.dot_product_attention(q, q, q)
+        return library.rearrange(y, f"b t h e -> b t {merge}")  # BUG
+
+    return function
+
+
+@pytest.mark.parametrize("library", [jrs, einops])
+@pytest.mark.parametrize("split", ["(h e)", "(e h)"])
+@pytest.mark.parametrize("merge", ["(h e)", "(e h)"])
+def test_heads_must_be_merged_as_they_were_split(library, split, merge):
+    findings = jrs.audit(attention_with(split, merge, library), floats(2, 5, 6)).findings
+    assert [x.severity for x in findings] == ["warning"] * (split != merge)
+    assert all("# BUG" in source(x) and "# STATED" in source(x.related) for x in findings)
+
+
+def test_a_shuffle_in_one_pattern_is_meant():
+    def function(x):
+        y = jrs.rearrange(x, "b (g c) -> b (c g)", g=2)
+        return y, jrs.rearrange(jrs.rearrange(y, "b (c g) -> g b c", g=2), "g b c -> b (c g)")
+
+    assert mismatches(function, floats(4, 6)) == []
+
+
+PACKAGE = """
+import jreshape as jrs
+def scale(x: "Float[Array, 'b t']", w: "Float[Array, 'b']"):
+    return x * w
+def total(x: "Float[Array, 'b t']") -> "Float[Array, 'b']":
+    return x.sum(0)
+def checked(x, w):
+    jrs.check_shapes("b t, b", x, w)
+    return x * w
+"""
+
+
+@pytest.mark.parametrize(("name", "line"), [("scale", 4), ("total", 6), ("checked", 9)])
+def test_names_in_an_installed_package_give_one_warning_there(name, line):
+    file, package = "/env/lib/site-packages/stale/layers.py", {"__name__": "stale.layers"}
+    exec(compile(PACKAGE, file, "exec"), package)
+
+    def function(x):
+        others = () if name == "total" else (x[:, 0],)
+        first = package[name](x, *others)
+        return first, package[name](x + 1, *others)
+
+    (finding,) = mismatches(function, SQUARE)
+    assert (finding.severity, finding.file, finding.line) == ("warning", file, line)
+    assert finding.message.startswith(f"in {name} of stale, ")
+    assert finding.related.file == file
+
+
 def test_the_messages_have_both_names():
-    assert errors(heads(jrs), CUBE)[0].message.startswith("`t` is read where `h` was put")
-    assert errors(*WRONG["slice"])[0].message.startswith(
+    assert mismatches(heads(jrs), CUBE)[0].message.startswith("`t` is read where `h` was put")
+    assert mismatches(*WRONG["slice"])[0].message.startswith(
         "axis t=4 of (b=4, t=4) meets axis b=4 of (b=4,)."
     )
 
 
 @pytest.mark.parametrize("axis", [1, 2])
 def test_a_result_beside_its_input_in_check_shapes(axis):
-    found = errors(lambda x: jrs.check_shapes("b t d, b d", x, x.mean(axis)), CUBE)
+    found = mismatches(lambda x: jrs.check_shapes("b t d, b d", x, x.mean(axis)), CUBE)
     assert len(found) == (axis == 2)
-    found = errors(lambda x: jrs.check_shapes("b d", x.mean(axis)), jrs.named(CUBE, "b t d"))
+    found = mismatches(lambda x: jrs.check_shapes("b d", x.mean(axis)), jrs.named(CUBE, "b t d"))
     assert len(found) == (axis == 2)
 
 
@@ -381,7 +455,7 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_programs(name):
-    assert errors(*RIGHT[name]) == []
+    assert mismatches(*RIGHT[name]) == []
 
 
 # At other sizes, each of these would change the first axis.
@@ -411,12 +485,12 @@ def test_an_axis_that_keeps_its_size_by_chance_may_meet_another_name(name):
         return x + UNCHANGED[name](table)
 
     for _ in range(2):
-        assert errors(function, floats(2, 4, 3), floats(4, 3)) == []
+        assert mismatches(function, floats(2, 4, 3), floats(4, 3)) == []
 
 
 def test_a_slice_without_bounds_changes_nothing():
     arrays = jrs.named(floats(2, 4, 3), "b t d"), jrs.named(floats(4, 3), "s d")
-    assert len(errors(lambda x, y: x + y[None, :, :3], *arrays)) == 1
+    assert len(mismatches(lambda x, y: x + y[None, :, :3], *arrays)) == 1
 
 
 def total(function):
@@ -448,7 +522,7 @@ TRANSFORMS = {
 def test_names_are_checked_under_transformations_and_when_jax_has_a_trace(name, wrong):
     function = TRANSFORMS[name](wrong)
     for _ in range(2):
-        (finding,) = errors(function, CUBE)
+        (finding,) = mismatches(function, CUBE)
         assert "# BUG" in source(finding)
 
 
@@ -460,9 +534,9 @@ def test_named_arguments_are_a_declaration_in_the_audited_function(wrap):
         return einops.reduce(x, "t b d ->", "sum")
 
     wrapped = wrap(function)
-    assert errors(wrapped, jrs.named(CUBE, "t b d")) == []
-    assert len(errors(wrapped, jrs.named(CUBE, "b t d"))) == 1
-    assert errors(lambda x: wrapped(x), jrs.named(CUBE, "b t d")) == []
+    assert mismatches(wrapped, jrs.named(CUBE, "t b d")) == []
+    assert len(mismatches(wrapped, jrs.named(CUBE, "b t d"))) == 1
+    assert mismatches(lambda x: wrapped(x), jrs.named(CUBE, "b t d")) == []
 
 
 def test_layers_state_names():
@@ -471,10 +545,10 @@ def test_layers_state_names():
         def __call__(self, x):
             return Rearrange("t b d -> t d b")(nn.Dense(4)(x))
 
-    assert len(errors(Model(), jrs.named(CUBE, "b t d"))) == 1
+    assert len(mismatches(Model(), jrs.named(CUBE, "b t d"))) == 1
     layers = jrs.nnx.CheckShape("b t d"), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     for pattern, count in [("b t d -> b d t", 0), ("b d t -> b t d", 1)]:
-        assert len(errors(nnx.Sequential(*layers, jrs.nnx.Rearrange(pattern)), CUBE)) == count
+        assert len(mismatches(nnx.Sequential(*layers, jrs.nnx.Rearrange(pattern)), CUBE)) == count
 
 
 SPELLINGS = [
@@ -493,35 +567,37 @@ SPELLINGS = [
 def test_annotations_as_objects_and_as_strings(spelling, header):
     namespace = {**globals(), "jaxtyping": jaxtyping, "Optional": Optional, "Annotated": Annotated}
     exec(f"{header}def f(x: {spelling}, *, w: Float[Array, 'b']): return x * w", namespace)
-    assert len(errors(lambda x, w: namespace["f"](x, w=w), SQUARE, VECTOR)) == 1
-    assert errors(lambda x, w: namespace["f"](x, w=w[:, None]), SQUARE, VECTOR) == []
+    assert len(mismatches(lambda x, w: namespace["f"](x, w=w), SQUARE, VECTOR)) == 1
+    assert mismatches(lambda x, w: namespace["f"](x, w=w[:, None]), SQUARE, VECTOR) == []
 
 
 def test_a_string_needs_no_import_and_is_not_evaluated():
     namespace = {"fail": pytest.fail}
-    exec("def f(x: \"Float[Array, 'b t']\", y: 'fail()', z: 'no (') : return x + x.T", namespace)
-    assert len(errors(namespace["f"], SQUARE, 0, 0)) == 1
+    exec(
+        "def f(x: \"Float[Array, 'b t']\", y: 'fail()', z: 'no (') : return x * x[:, 0]", namespace
+    )
+    assert len(mismatches(namespace["f"], SQUARE, 0, 0)) == 1
 
 
 def test_decorated_functions_and_methods():
     class Scale(eqx.Module):
         def __call__(self, x: Batch) -> Batch:
-            return x + x.T  # BUG
+            return x * x[:, 0]  # BUG
 
     decorated = jaxtyped(typechecker=beartype)(transposed_result)
     for function in (Scale(), eqx.filter_jit(Scale()), decorated):
-        (finding,) = errors(function, SQUARE)
+        (finding,) = mismatches(function, SQUARE)
         assert "# BUG" in source(finding)
 
 
 def test_closures_of_one_code_have_their_own_annotations():
     def make(names):
         def function(x: Float[Array, names]):
-            return x + x.T
+            return x * x[:, 0]
 
         return function
 
-    assert [len(errors(make(names), SQUARE)) for names in ("n n", "m n", "n n")] == [0, 1, 0]
+    assert [len(mismatches(make(names), SQUARE)) for names in ("n n", "m n", "n n")] == [0, 1, 0]
 
 
 @settings(max_examples=25)
@@ -531,13 +607,13 @@ def test_a_reading_is_an_error_exactly_if_the_names_are_not_the_arrays(moved, re
         y = jnp.pad(x, 1)[1:].transpose(["abc".index(name) for name in moved])
         return einops.reduce(y, f"{' '.join(read)} ->", "sum")
 
-    assert bool(errors(function, jrs.named(floats(*shape), "a b c"))) == (moved != read)
+    assert bool(mismatches(function, jrs.named(floats(*shape), "a b c"))) == (moved != read)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4), (1, 1, 2), jax.export.symbolic_shape("b, t, 2*d")])
 @pytest.mark.parametrize("library", [jrs, einops])
 def test_empty_single_and_symbolic_sizes(shape, library):
-    assert len(errors(heads(library), floats(*shape))) == 1
+    assert len(mismatches(heads(library), floats(*shape))) == 1
 
 
 def test_an_exception_that_is_kept_loses_no_earlier_names():
@@ -548,14 +624,14 @@ def test_an_exception_that_is_kept_loses_no_earlier_names():
         kept.append(caught)
 
     kept = []
-    assert len(errors(function, CUBE)) == 1
+    assert len(mismatches(function, CUBE)) == 1
 
 
 def test_a_comment_on_either_line_silences_it():
     def function(x: Batch):  # jreshape: ignore[name-mismatch]
-        return x + x.T
+        return x * x[:, 0]
 
-    assert errors(function, SQUARE) == []
+    assert mismatches(function, SQUARE) == []
 
 
 def hooks():
@@ -574,7 +650,7 @@ def test_nothing_is_left_behind_also_after_an_exception():
         return x.reshape(3) if marker is None else x
 
     before, marker = hooks(), Marker()
-    assert len(errors(function, SQUARE, marker)) == 1
+    assert len(mismatches(function, SQUARE, marker)) == 1
     with pytest.raises(TypeError):
         jrs.audit(function, SQUARE, None)
     alive = weakref.ref(marker)
@@ -590,10 +666,10 @@ def test_other_threads_and_tools_are_not_disturbed():
         other.join()
         return jax.vmap(identity)(x)
 
-    assert errors(function, CUBE) == []
+    assert mismatches(function, CUBE) == []
     with jax.checking_leaks(), recording():
         jax.make_jaxpr(function)(CUBE)
     with cProfile.Profile():
         profiler = hooks()
-        assert len(errors(jnp.multiply, jrs.named(SQUARE, "b t"), jrs.named(VECTOR, "b"))) == 1
+        assert len(mismatches(jnp.multiply, jrs.named(SQUARE, "b t"), jrs.named(VECTOR, "b"))) == 1
         assert hooks() == profiler

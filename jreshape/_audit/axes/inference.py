@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..reading.dataflow import VIEWS
+from ..reading.dataflow import VIEWS, history
 from ..reading.graph import Graph, Input, Node, Value
 from ..reading.signatures import ELEMENTWISE, Signature
 from .factors import Axis, AxisFactor, Origin, is_uniform, origin_at, sizes_of, varying_rank
@@ -29,6 +29,10 @@ class Side(NamedTuple):
     def axis(self) -> Axis:
         return self.value.axes[self.position]
 
+    @property
+    def size(self) -> int:
+        return self.value.shape[self.position]
+
 
 class Alignment(NamedTuple):
     """Two axes that `node` lines up. `first` is of the operand that has the most axes."""
@@ -40,7 +44,10 @@ class Alignment(NamedTuple):
 
 def infer(graph: Graph) -> list[Alignment]:
     """Fill in the axes of each value of the forward pass, and return where different ones meet."""
+    if graph.alignments is not None:
+        return graph.alignments
     alignments: list[Alignment] = []
+    graph.alignments = alignments
     for value in graph.sources:
         _describe_source(value)
     for node in graph.nodes:
@@ -100,8 +107,11 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
             elif other is None or is_uniform(other):
                 chosen[label], leaders[label] = axis, Side(value, position)
             elif axis != other:
-                if node.run is None or node.name == "dot_general":  # The rest is a plan's own.
-                    alignments.append(Alignment(node, leaders[label], Side(value, position)))
+                sides = leaders[label], Side(value, position)
+                # What else meets inside a plan is how jreshape carries it out.
+                is_users = node.run is None or node.name == "dot_general"
+                if is_users and not _is_own_transpose(*sides):
+                    alignments.append(Alignment(node, *sides))
                 chosen[label] = _joined(other, axis)
     for label in signature.blended:
         if label in chosen and chosen[label][0].is_copy:
@@ -110,6 +120,19 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
         pairs = zip(labels, result.shape, strict=True)
         axes = tuple([_fitted(chosen.get(label), size, node) for label, size in pairs])
         result.axes = _without_repeats(axes) if len(operands) > 1 else axes
+
+
+def _is_own_transpose(first: Side, second: Side) -> bool:
+    """Whether a square array meets itself with two axes swapped, as in `g + g.T`."""
+    has_both_axes = all(
+        set(a.axis) <= {factor for axis in b.value.axes for factor in axis}
+        for a, b in ((first, second), (second, first))
+    )
+    if not has_both_axes or sizes_of(first.axis) != sizes_of(second.axis):
+        return False
+    shared = set(history(first.value)).intersection(history(second.value))
+    both = {*first.axis, *second.axis}
+    return any(both <= {factor for axis in x.axes for factor in axis} for x in shared)
 
 
 def _fitted(axis: Axis | None, size: int, node: Node) -> Axis:

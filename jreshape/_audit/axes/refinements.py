@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..reading.dataflow import history, is_one_to_one, made_by
 from ..reading.graph import Input, Node
 from ..reading.reshapes import matching_runs
-from ..reading.signatures import REDUCTIONS, SCATTERS
+from ..reading.signatures import REDUCTIONS, WRITES
 from .factors import (
     Axis,
     AxisFactor,
@@ -185,5 +185,5 @@ REFINEMENTS: dict[str, Callable[[Node], None]] = {
     "loop_stack": _loop_stack,
     **dict.fromkeys(("select_n", "mul"), _on_diagonal),
     **dict.fromkeys(("slice", "dynamic_slice", "split", "pad"), _resized),
-    **dict.fromkeys((*SCATTERS, "dynamic_update_slice"), _overwritten),
+    **dict.fromkeys(WRITES, _overwritten),
 }

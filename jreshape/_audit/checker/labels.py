@@ -1,6 +1,7 @@
 """Names on axes, and when two of them contradict each other."""
 
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from enum import IntEnum, auto
 from itertools import combinations, product
 from typing import NamedTuple
@@ -17,14 +18,16 @@ class Change(IntEnum):
 
 
 class Label(NamedTuple):
-    """A name on an axis.
+    """A name on an axis, or on a part of one.
 
     Attributes:
         order: The place of its statement in the call.
         operand: Which array of that statement it was stated for.
         beside: All the names of that array.
-        text: Those as the user wrote them.
-        change: What has happened to the axis since.
+        text: Those names as the user wrote them.
+        size: With `stride`, the part of the axis that it names. In `(h=4 d=8)`, `h` has size 4 and
+            stride 8.
+        change: What has happened to the axis since the name was stated.
     """
 
     name: str
@@ -32,17 +35,33 @@ class Label(NamedTuple):
     operand: int
     beside: frozenset[str]
     text: str
+    size: int
+    stride: int = 1
     change: Change = Change.NONE
 
     def after(self, change: Change) -> "Label":
         return self._replace(change=change) if change > self.change else self
 
+    def is_in_place_of(self, other: "Label") -> bool:
+        return (self.size, self.stride) == (other.size, other.stride)
+
+    def is_major_to(self, other: "Label") -> bool:
+        """Whether it comes first in their group. Symbolic sizes have no `>`, so this divides."""
+        extent = other.stride * other.size
+        return self.stride != other.stride and extent != 0 and self.stride % extent == 0
+
+
+def in_order(labels: Iterable[Label]) -> list[Label]:
+    """Sorted by statement, so that a finding does not depend on the order of a set."""
+    return sorted(labels, key=lambda label: (label.order, label.operand, label.name, label.change))
+
 
 def contradiction(first: list[Label], second: list[Label]) -> tuple[Label, Label] | None:
-    """A sliced or padded axis contradicts only another axis of its own array.
+    """Two labels, one from each list, that cannot be the same axis.
 
-    After a possible change, or under `*batch`, one of the two arrays must have both names. So it
-    must where one name extends the other, as `t_padded` does `t`: the two may be equal.
+    A sliced or padded axis contradicts only another axis of its own array. Where an axis may have
+    changed, is under `*batch`, or has a name that extends the other, as `t_padded` extends `t`,
+    the two may be equal. They contradict each other only if one array has both names.
     """
     if {x.name for x in first} & {x.name for x in second}:
         return None
@@ -52,6 +71,24 @@ def contradiction(first: list[Label], second: list[Label]) -> tuple[Label, Label
         is_cut = any(x.change is Change.CUT for x in lacking)
         if not (is_cut or (len(lacking) == 2 and (is_unsure or _are_variants(a.name, b.name)))):
             return a, b
+    return None
+
+
+def contradiction_in_parts(first: list[Label], second: list[Label]) -> tuple[Label, Label] | None:
+    """The same for two axes that meet, which may be groups such as `(b t)` and `(t b)`."""
+    for a, b in product(first, second):
+        here, there = (
+            [x for x in side if x.is_in_place_of(y)] for side, y in ((first, a), (second, b))
+        )
+        if a.is_in_place_of(b):
+            found = contradiction(here, there)
+        elif (a.size, a.stride) == (b.stride, b.size) and 1 not in (a.size, b.size):
+            # The major parts differ in size: they may be the same two parts, in the other order.
+            found = contradiction(*([x.after(Change.CUT) for x in side] for side in (here, there)))
+        else:
+            continue
+        if found:
+            return found
     return None
 
 
@@ -69,6 +106,12 @@ def reordered(term: Term, found: list[list[Label]]) -> tuple[str, Label] | None:
         for names, labels in zip(read, found, strict=True)
     ):
         return None  # This is by far the commonest case.
+    return _on_another_axis(read, found, stated) or _reversed_in_a_group(read, found)
+
+
+def _on_another_axis(
+    read: list[list[str]], found: list[list[Label]], stated: Collection[str]
+) -> tuple[str, Label] | None:
     places: dict[str, set[int]] = defaultdict(set)
     for position, labels in enumerate(found):
         for label in labels if read[position] else ():
@@ -79,25 +122,31 @@ def reordered(term: Term, found: list[list[Label]]) -> tuple[str, Label] | None:
         for name in names
         if position not in places[name] and any(name not in read[x] for x in places[name])
     }
-    # Names that take each other's places. One that only moves on is a new use of the name.
+    # Keep the names that take each other's places. One that only moves is a new use of the name.
     swapped = dict(moved)
     for _ in moved:
         swapped = {x: at for x, at in swapped.items() if any(at in places[y] for y in swapped)}
     for name, position in swapped.items():
-        return name, max((x for x in found[position] if x.name in swapped), key=_latest)
-    # An axis may have lost its name on the way, as features do in a dense layer.
+        return name, [x for x in found[position] if x.name in swapped][-1]
+    # One of the two axes may have lost its name on the way, as features do in a dense layer.
     for position, labels in enumerate(found):
-        for label in sorted(labels, key=_latest, reverse=True):
-            is_alike = all(name[0] == "*" for name in label.beside ^ stated)
-            if label.name in moved and is_alike and len(read[position]) == 1:
+        for label in reversed(labels):
+            has_same_names = all(name[0] == "*" for name in label.beside ^ set(stated))
+            if label.name in moved and has_same_names and len(read[position]) == 1:
                 return read[position][0], label
-    for names, labels in zip(read, found, strict=True):
-        earlier = [x.name for x in labels]
-        for major, minor in combinations([x for x in names if x in earlier], 2):
-            if major not in earlier[: len(earlier) - earlier[::-1].index(minor)]:
-                return major, labels[earlier.index(minor)]
     return None
 
 
-def _latest(label: Label) -> int:
-    return label.order
+def _reversed_in_a_group(
+    read: list[list[str]], found: list[list[Label]]
+) -> tuple[str, Label] | None:
+    for names, labels in zip(read, found, strict=True):
+        for major, minor in combinations(names, 2):
+            pairs = [
+                (a, b) for a, b in product(labels, labels) if (a.name, b.name) == (major, minor)
+            ]
+            if not any(a.is_major_to(b) for a, b in pairs):
+                for a, b in pairs:
+                    if b.is_major_to(a):
+                        return major, b
+    return None

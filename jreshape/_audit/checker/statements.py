@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.arguments import Sizes
 from ..._core.provenance import FactoredShape
+from ..reading.graph import Graph, Value
 from ..reading.sources import Site
 
 # The axes that a slice or a pad left as they were, by the array's shape. It leaves no equation, and
@@ -40,6 +41,10 @@ class Term(NamedTuple):
     def names(self) -> frozenset[str]:
         return _spelled(self.factors)[0]
 
+    def value_in(self, graph: Graph) -> Value | None:
+        """None if no equation of the graph uses the array."""
+        return self.array if isinstance(self.array, Value) else graph.values.get(self.array)
+
     def __str__(self) -> str:
         return _spelled(self.factors)[1]
 
@@ -67,12 +72,21 @@ class NameStatement:
     is_einops: bool = False
 
     @property
+    def is_declaration(self) -> bool:
+        return self.kind in (Kind.DECLARATION, Kind.PARAMETERS)
+
+    @property
+    def is_jreshapes(self) -> bool:
+        """Whether it is neither a jaxtyping annotation nor a pattern of einops."""
+        return self.kind in (Kind.DECLARATION, Kind.PATTERN) and not self.is_einops
+
+    @property
     def spelling(self) -> tuple[str, ...]:
         return *map(str, self.operands), "->", *map(str, self.results)
 
     @property
     def line(self) -> Hashable:
-        """It is the same for each turn of a loop."""
+        """It is the same for each iteration of a loop."""
         return self.site, self.kind, self.spelling
 
 
@@ -89,6 +103,10 @@ class Call:
     stop: int | None = None
     is_audited: bool = False
     statements: list[NameStatement] = field(default_factory=list)
+
+    @property
+    def has_declarations(self) -> bool:
+        return any(statement.is_declaration for statement in self.statements)
 
 
 class StatedJaxpr(NamedTuple):

@@ -132,6 +132,8 @@ def _is_position_table(facts: Facts, alignment: Alignment) -> bool:
     if node.name != "add" or varying_rank(small.value) != 2 or is_uniform(small.value.axes[-1]):
         return False
     leaf = small.value.leaf
-    is_table = is_iota(small.axis) or (leaf and (leaf.is_parameter or small.axis[0].like))
+    # A matrix that compares indices, as the identity does, is no encoding of positions.
+    is_encoding = is_iota(small.axis) and all(x.kind != "b" for x in history(small.value))
+    is_table = is_encoding or (leaf and (leaf.is_parameter or small.axis[0].like))
     is_last = small.position == len(small.value.shape) - 1
     return bool(is_table) and not is_last and Role.FEATURE not in facts.classes.role(large.axis[0])

@@ -27,7 +27,7 @@ def check(facts: Facts) -> Iterator[Problem]:
         for total in sums:
             softmax = next((weights[x] for x in history(total.inputs[0]) if x in weights), None)
             summed = [total.inputs[0].axes[axis] for axis in total.params["axes"]]
-            if softmax and summed == [softmax.result.axes[softmax.position]]:
+            if softmax and summed == [softmax.axis]:
                 yield Problem(
                     node,
                     shapes,

@@ -18,14 +18,30 @@ from ..reading.sources import USER
 from .facts import Facts
 from .facts.softmaxes import Mask
 
+_SMALLEST_FILL = 20  # exp(-20) is lost beside 1 in float32.
+
 
 def check(facts: Facts) -> Iterator[Problem]:
     for softmax in facts.softmaxes:
         parts = [part for mask in softmax.masks for part in _parts(mask)]
-        for mask in parts:
+        for mask in filter(_hides_logits, parts):
             yield from _hides_no_key(mask, parts)
         for mask in softmax.masks:
             yield from _lands_on_heads(mask)
+
+
+def _hides_logits(mask: Mask) -> bool:
+    """A mask fills in a very negative number. Without one it may be a bias, or constant logits."""
+    node = mask.node
+    if node.name == "select_n":
+        return any(
+            x.is_constant and (literal(x) is None or literal(x) < 0) for x in node.inputs[1:]
+        )
+    added = next(x for x in node.inputs if mask.value in history(x))
+    makers = [x.maker for x in history(added) if x.maker]
+    numbers = (literal(operand) for maker in makers for operand in maker.inputs)
+    is_filled = any(x is not None and abs(x) >= _SMALLEST_FILL for x in numbers)
+    return is_filled or any(maker.name == "log" for maker in makers)
 
 
 def _problem(mask: Mask, maker: Node | None, cause: str, fix: str) -> Problem:

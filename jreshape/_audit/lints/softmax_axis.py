@@ -10,6 +10,7 @@ from ..reading.graph import Node, Value
 from .facts import Facts
 from .facts.classes import Role
 from .facts.softmaxes import Softmax
+from .facts.weights import batch_rank
 
 
 class _Sum(NamedTuple):
@@ -23,11 +24,20 @@ class _Sum(NamedTuple):
 def check(facts: Facts) -> Iterator[Problem]:
     results = {softmax.result for softmax in facts.softmaxes}
     for softmax in facts.softmaxes:
+        if _is_symmetric(softmax, facts.softmaxes):
+            continue
         sums, result = list(_sums(softmax, results)), softmax.result
         for cause, fix, other in _faults(facts, softmax, sums):
             cause = f"the softmax over axis {softmax.position} of {described(result.axes)} {cause}."
             note = "another axis is summed or picked from here"
             yield Problem(softmax.total, (result.shape,), cause, fix, other, note)
+
+
+def _is_symmetric(softmax: Softmax, others: list[Softmax]) -> bool:
+    """Whether the same logits are normalized along another axis too, as in a contrastive loss."""
+    return softmax.product is not None and any(
+        x.product is softmax.product and x.axis != softmax.axis for x in others
+    )
 
 
 def _faults(
@@ -37,9 +47,13 @@ def _faults(
     roles = [facts.classes.role(axis[-1]) for axis in axes]
     # The sum of all of a log-softmax says nothing about its axis.
     weighted = [x for x in sums if x.is_weighted and x.axes and not (softmax.is_log and x.axes[1:])]
+    # Nor does a sum over the heads, which is no choice between the queries and the keys.
+    heads = softmax.product.output.axes[: batch_rank(softmax.product)] if softmax.product else ()
+    weighted = [x for x in weighted if any(axes[i] not in heads for i in x.axes)]
     if softmax.result.shape[position] == 1:
-        # Attention to a single key is only the first step of decoding, or a short context.
-        if not softmax.is_attention or any(position not in x.axes for x in weighted):
+        # Attention to a single key, or a mask for it, is only the first step of decoding.
+        is_summed_elsewhere = any(position not in x.axes for x in weighted)
+        if not softmax.masks and (not softmax.is_attention or is_summed_elsewhere):
             fix = "Name the axis that has the items, or use a sigmoid for a single logit."
             yield "has one item, so its result is always the same", fix, None
         return
@@ -73,16 +87,22 @@ def _sums(softmax: Softmax, results: set[Value]) -> Iterator[_Sum]:
         node = use.node
         if node.name != "dot_general":
             return is_pointwise(node)
-        other = node.inputs[node.inputs[0] is use.value]
-        is_mixer = other.leaf is not None and len(other.shape) == 2 < len(node.output.shape) - 1
-        return is_mixer or original(other) in results
+        return _mixes_heads(use) or original(node.inputs[node.inputs[0] is use.value]) in results
 
     rank = len(softmax.result.shape)
     for use in uses(softmax.result, tuple(range(rank)), passes):
         if use.node.name in ("dot_general", "reduce_sum", "gather"):
             pairs = enumerate(zip(use.positions, use.positions_in(), strict=True))
             axes = [axis for axis, (before, after) in pairs if before is not None and after is None]
-            yield _Sum(use.node, axes, _is_weighted(use, softmax))
+            yield _Sum(use.node, axes, _is_weighted(use, softmax) and not _mixes_heads(use))
+
+
+def _mixes_heads(use: Use) -> bool:
+    """Whether a dense layer reads weights that have a batch, heads, queries and keys."""
+    if use.node.name != "dot_general":
+        return False
+    other = use.node.inputs[use.node.inputs[0] is use.value]
+    return other.leaf is not None and len(other.shape) == 2 and len(use.value.shape) > 3
 
 
 def _is_weighted(use: Use, softmax: Softmax) -> bool:

@@ -125,3 +125,10 @@ def position_before(node: Node, operand: Value, position: int) -> int | None:
     before = node.signature.inputs[node.inputs.index(operand)]
     label = node.signature.outputs[0][position]
     return before.index(label) if label in before else None
+
+
+def as_written(operand: Value, node: Node) -> Value:
+    """An operand as the user gave it to the call, before JAX broadcast it."""
+    while (maker := operand.maker) and maker.name == "broadcast_in_dim" and maker.site == node.site:
+        operand = maker.inputs[0]
+    return operand

@@ -41,6 +41,7 @@ class Graph:
         results: Those of the jaxpr, and then what it leaves in references from outside.
         values: The value of each variable of the outermost jaxpr.
         starts: The number of nodes before each of its equations, and then that of all nodes.
+        alignments: Where different axes meet, once the axis tracker has run.
         opaque: The nodes whose results are unknown, since no rule says what they do.
     """
 
@@ -50,6 +51,7 @@ class Graph:
         self.runs: list[Run] = []
         self.sources: list[Value] = []
         self.opaque: list[Node] = []
+        self.alignments: Any = None
         self.values: dict[Any, Value] = {}
         self.starts: list[int] = []
         self._constants: dict[int, Value] = {}
@@ -174,14 +176,12 @@ class Graph:
         if any(map(_is_reference, equation.invars[first_item:])):
             return None
         shared, initial = inputs[: first_item - carried], inputs[first_item - carried : first_item]
-        loop, references = (
-            Loop(params["length"], params["reverse"]),
-            self._references(equation, inputs),
-        )
+        loop = Loop(params["length"], params["reverse"], inputs[first_item:])
+        references = self._references(equation, inputs)
         state = self._open(loop, initial, references, context)
         items = [
             self._add("loop_item", loop, [x], [(x.shape[1:], x.dtype)], context).output
-            for x in inputs[first_item:]
+            for x in loop.scanned
         ]
         results = self._inline(params["jaxpr"], shared + state[:carried] + items, context)
         stacks = [

@@ -123,7 +123,8 @@ class Loop:
     """What the nodes of one loop share.
 
     Attributes:
-        length: The number of turns, or None if a condition decides.
+        length: The number of iterations, or None if a condition decides.
+        scanned: The arrays that it runs over, along their first axes.
         stop: The index of the first node after the loop.
         feedback: Each state, with its next value.
         axis: The axis that it runs over, which the inference fills in.
@@ -131,6 +132,7 @@ class Loop:
 
     length: int | None
     is_reversed: bool = False
+    scanned: Sequence[Value] = ()
     stop: int = 0
     feedback: Sequence[tuple[Value, Value]] = ()
     axis: Any = None

@@ -52,6 +52,7 @@ REDUCTIONS = frozenset(
 )
 CUMULATIVE = frozenset(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"))
 SCATTERS = frozenset(["scatter"] + [f"scatter-{x}" for x in ("add", "sub", "mul", "min", "max")])
+WRITES = SCATTERS | {"dynamic_update_slice"}
 # Their rules hold within one device. What reaches it from the others is not in them.
 COLLECTIVES = frozenset(
     """

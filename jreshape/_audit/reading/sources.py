@@ -9,10 +9,9 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..._core.arguments import Sizes
 from ..._core.provenance import ScopeName
 from ..._internals.stacks import USER, Frame, frames_in, line_at, package_of, running_frames
-from ..findings import Finding, Place, Severity
+from ..findings import Place
 from .comments import is_silenced
 
 _AUDIT, _INTERNALS = (f"{Path(__file__).parents[2] / x}{os.sep}" for x in ("_audit", "_internals"))
@@ -39,6 +38,7 @@ class Site(NamedTuple):
     user_code: CodeType
     user_instruction: int
     stack: Stack = Stack()
+    package_frame: Frame | None = None  # where an installed package stated names, if one did
 
     @property
     def file(self) -> str:
@@ -56,6 +56,13 @@ class Site(NamedTuple):
             for code, instruction in islice(frames, None if author == USER else 1):
                 calls.append(Place(code.co_filename, line_at(code, instruction), code.co_qualname))
         return tuple(dropwhile(lambda call: author_of(call.file) != USER, reversed(calls)))
+
+    def inside(self, function: CodeType) -> "Site":
+        """The same call, shown at the line of an installed package's `function` that made it."""
+        frames = (*self.stack, *filter(None, [self.package_frame]))
+        for code, instruction in (frame for frame in frames if frame[0] is function):
+            return self._replace(user_code=code, user_instruction=instruction)
+        return self
 
     def silences(self, rule: str) -> bool:
         """Whether a comment ignores `rule`, in the user's statement or in a library below it."""
@@ -81,7 +88,17 @@ def caller(*, with_calls: bool = False) -> Site:
     if with_calls:  # A test runner's worker starts from a string, which is no line to show.
         frames = [x for x in running_frames() if x[0].co_filename != "<string>"]
         return _site_in(frames, nowhere)._replace(author="jax")
-    return _site_in(running_frames(), nowhere)._replace(author="jax", stack=Stack())
+    site = _site_in(running_frames(), nowhere)
+    package_frame = None if site.author == USER else _package_frame()
+    return site._replace(author="jax", stack=Stack(), package_frame=package_frame)
+
+
+def _package_frame() -> Frame | None:
+    """The innermost frame that may state names, unless that is the user's."""
+    for frame in running_frames():
+        if (author := author_of(frame[0].co_filename)) not in (None, "jreshape", "einops", "flax"):
+            return None if author == USER else frame
+    return None
 
 
 def site_of(traceback: Any, outer: Site) -> Site:
@@ -104,23 +121,6 @@ def _site_in(frames: Iterable[Frame], outer: Site) -> Site:
         if author == USER:
             return Site(*call, code, instruction, stack)
     return outer if call is None else Site(*call, *shown, stack)
-
-
-def finding_at(
-    site: Site,
-    severity: Severity,
-    rule: str,
-    problem: str,
-    fix: str,
-    shapes: tuple[Sizes, ...] = (),
-    related: tuple[Site, str] | None = None,
-) -> Finding:
-    """`related` is the other site of a contradiction, and what happens there."""
-    other = related and Place(related[0].file, related[0].line, related[1])
-    if other and (other.file, other.line) == (site.file, site.line):
-        other = None
-    message = f"{problem} {fix}"
-    return Finding(severity, rule, site.file, site.line, message, shapes, fix, other, site.calls)
 
 
 def scope_of(name_stack: Any, outer: Scope) -> Scope:

@@ -8,6 +8,7 @@ from ..._core.arguments import Sizes
 from ..._core.symbolic import is_symbolic
 from ..axes.factors import described
 from ..findings import Place
+from ..reading.dataflow import as_written
 from ..reading.graph import PATTERN_AUTHORS, Graph, Node, Run, Value
 from ..reading.signatures import ELEMENTWISE
 from ..reading.sources import USER
@@ -72,7 +73,7 @@ def _call_steps(call: Sequence[Node]) -> Iterator[tuple[Node, ShapeStep]]:
         for node in call:
             if first and node.name == first.name and _shapes(node) == _shapes(first):
                 for operand in node.inputs:
-                    written = _before_broadcast(operand, node)
+                    written = as_written(operand, node)
                     # vmap itself stretches an operand that it does not map.
                     whole = (node.output.shape[n:] for n in range(node.scope.vmaps + 1))
                     if written.shape not in ((), *whole):
@@ -81,12 +82,6 @@ def _call_steps(call: Sequence[Node]) -> Iterator[tuple[Node, ShapeStep]]:
 
 def _shapes(node: Node) -> list[Sizes]:
     return [x.shape for x in node.inputs]
-
-
-def _before_broadcast(operand: Value, node: Node) -> Value:
-    while (maker := operand.maker) and maker.name == "broadcast_in_dim" and maker.site == node.site:
-        operand = maker.inputs[0]
-    return operand
 
 
 def _step(

@@ -50,7 +50,7 @@ class Facts:
     @cached_property
     def sequences(self) -> set[AxisFactor]:
         """The classes that the program reads along: by attention, a loop or a running total."""
-        axes = [x.result.axes[x.position] for x in self.softmaxes if x.is_attention]
+        axes = [x.axis for x in self.softmaxes if x.is_attention]
         axes += [node.params.axis or () for node in self.nodes("loop")]
         axes += [node.output.axes[node.params["axis"]] for node in self.nodes(*CUMULATIVE)]
         return {self.classes.root(factor) for axis in axes for factor in axis}
@@ -62,7 +62,7 @@ class Facts:
         for statement in self._statements:
             names: dict[AxisFactor, set[str]] = {first: set(), second: set()}
             for term in statement.operands if statement.kind is not Kind.PATTERN else ():
-                value = self.graph.values.get(term.array)
+                value = term.value_in(self.graph)
                 for position, axis in zip(term.positions, term.factors, strict=True):
                     if value and len(axis) == 1 and axis[0].name:
                         names.get(value.axes[position][0], set()).add(axis[0].name)

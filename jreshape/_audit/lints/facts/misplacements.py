@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...axes.factors import is_promoted, is_uniform
+from ...axes.factors import is_promoted, is_uniform, varying_rank
 from ...axes.inference import Alignment, Side
-from ...reading.dataflow import history, is_one_to_one, made_by, takes_diagonal, uses
+from ...reading.dataflow import Use, history, is_one_to_one, made_by, takes_diagonal, uses
 from ...reading.graph import Node, Value
 from ...reading.signatures import REDUCTIONS
 from .classes import AxisClasses, Role
@@ -37,13 +37,42 @@ def misplacements(classes: AxisClasses) -> Iterator[Misplacement]:
         reduction = next(filter(None, reductions), None)
         if reduction and takes_diagonal(reduction):  # That belongs on both axes.
             continue
-        # With None, the axis was chosen. That is suspect only beside the array that was reduced.
+        if not reason and _is_recursion(alignment, position, reduction):
+            continue
+        # Indexing with None shows that the user meant this axis. That is suspect only where the
+        # smaller operand is a reduction of the larger one.
         is_own = reduction is not None and large.value in history(reduction.inputs[0])
         is_derived = reduction is not None or large.value.axes[position] == small.axis
         # An input with two axes of one size may be square by nature.
         is_batch = position == node.scope.vmaps and large.value.leaf is None
         if reason or is_own or (is_promoted(small.value, node) and (is_derived or is_batch)):
             yield Misplacement(alignment, position, reduction, reason)
+
+
+def _is_recursion(alignment: Alignment, position: int, reduction: Node | None) -> bool:
+    """Whether it is a matrix-vector product that is written as a broadcast and a reduction.
+
+    Its result goes back onto the matrix's other axis, as in a hidden Markov model.
+    """
+    node, large, small = alignment
+    if reduction is None:
+        reduced = (
+            x for x in uses(node.output, (small.position, position)) if x.node.name in REDUCTIONS
+        )
+        return any(
+            summed is None and kept is not None for summed, kept in map(Use.positions_in, reduced)
+        )
+    matrix = set(history(large.value))
+    for step in filter(None, (made_by(x, *REDUCTIONS) for x in history(small.value))):
+        terms, rank = set(history(step.inputs[0])), varying_rank(step.inputs[0])
+        vectors = (x for x in terms - matrix if len(x.shape) == len(step.inputs[0].shape))
+        if any(varying_rank(x) > 1 for x in terms & matrix) and any(
+            varying_rank(x) < rank and not all(is_uniform(x.axes[i]) for i in step.params["axes"])
+            for x in vectors
+            if not x.is_constant
+        ):
+            return True
+    return False
 
 
 def _is_also_placed(small: Side, position: int, large: Value) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...axes.factors import varying_rank
+from ...axes.factors import Axis, varying_rank
 from ...reading.dataflow import history, is_one_to_one, is_pointwise, made_by, position_before, uses
 from ...reading.graph import Graph, Node, Value
 from .weights import batch_rank, summed_axes, weight_side
@@ -33,6 +33,10 @@ class Softmax(NamedTuple):
     is_log: bool
     masks: list[Mask]
     product: Node | None
+
+    @property
+    def axis(self) -> Axis:
+        return self.result.axes[self.position]
 
     @property
     def is_attention(self) -> bool:
@@ -77,17 +81,19 @@ def _masks_and_product_behind(
         operands = [x for x in node.inputs[node.name == "select_n" :] if x.shape]
         if not operands:
             break
-        logits = max(operands, key=lambda x: (not x.is_constant, not is_mask(x), varying_rank(x)))
+        logits = max(
+            operands, key=lambda x: (not x.is_constant, not _may_be_mask(x), varying_rank(x))
+        )
         others = [x for x in operands if x is not logits]
         if node.name == "select_n" and node.inputs[0].shape and any(x.is_constant for x in others):
             masks.append(Mask(node, node.inputs[0], position))
         elif node.name in ("add", "sub"):
-            masks += [Mask(node, x, position) for x in others if is_mask(x)]
+            masks += [Mask(node, x, position) for x in others if _may_be_mask(x)]
         position = position_before(node, logits, position)
     return masks, made_by(logits, "dot_general")
 
 
-def is_mask(value: Value) -> bool:
+def _may_be_mask(value: Value) -> bool:
     """Whether it is made of booleans, of constants or of one input that is no parameter."""
     *_, first = steps = list(history(value, is_one_to_one))
     is_input = first.leaf is not None and not first.leaf.is_parameter

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...reading.dataflow import original
 from ...reading.graph import Node
 
 
@@ -33,10 +34,15 @@ def weight_side(product: Node) -> int | None:
         return None
     if product.scope.vmaps:  # The mapped axis may be anywhere.
         inputs = [x.leaf is not None for x in (left, right)]
-        return inputs.index(True) if sum(inputs) == 1 else None
-    side = 1 - _side_of_first_axis(product)
+        if sum(inputs) != 1:
+            return None
+        side = inputs.index(True)
+    else:
+        side = 1 - _side_of_first_axis(product)
     weights, data = product.inputs[side], product.inputs[1 - side]
-    return side if weights.leaf is not None and weights.leaf is not data.leaf else None
+    # `images @ texts.T`, of two arrays with one shape, compares two batches.
+    is_batch = original(weights).shape == data.shape
+    return None if weights.leaf is None or weights.leaf is data.leaf or is_batch else side
 
 
 def _side_of_first_axis(product: Node) -> int:

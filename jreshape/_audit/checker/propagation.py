@@ -1,0 +1,169 @@
+"""Carrying the labels of one call from the arrays that they were stated for to later results.
+
+Labels flow forwards through every operation. They flow backwards only until two axes meet, so a
+name never reaches a position table that two differently named arrays share.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from ..axes.inference import Side
+from ..reading.graph import Node, Value
+from ..reading.reshapes import matching_runs
+from ..reading.signatures import ELEMENTWISE, WRITES, Indexing
+from .labels import Change, Label
+from .statements import Cuts
+
+# These change the length of an axis, and leave it in its place.
+_RESIZING = frozenset(
+    ["slice", "dynamic_slice", "split", "pad", "concatenate", "tile", "top_k", "fft", "boundary"]
+    + [f"reduce_window{kind}" for kind in ("", "_sum", "_max", "_min")]
+)
+_MOST_STEPS_BACK = 64  # This keeps the time linear in the depth of a model.
+_NONE: frozenset[Label] = frozenset()
+
+
+class Uncertainty(NamedTuple):
+    """The axes that kept their size by chance, through an operation that leaves no equation.
+
+    Attributes:
+        cuts: Those that a slice or a pad left whole.
+        beside_ones: Those that a pattern merged with, or split from, an axis of size 1.
+    """
+
+    cuts: Cuts
+    beside_ones: Collection[Side]
+
+    def change_at(self, side: Side) -> Change | None:
+        if side.position in self.cuts.get(side.value.shape, ()):
+            return Change.CUT
+        return Change.POSSIBLE if side in self.beside_ones else None
+
+
+class Labelling:
+    """The labels on each axis of each array.
+
+    `renamed` has the axes of the patterns' results. A pattern names its result anew, so the only
+    earlier labels that reach these are those of the statements numbered in `declarations`.
+    """
+
+    def __init__(
+        self, uncertainty: Uncertainty, renamed: Collection[Side], declarations: Collection[int]
+    ) -> None:
+        self._uncertainty, self._renamed, self._declarations = uncertainty, renamed, declarations
+        self._labels: dict[Value, list[frozenset[Label]]] = {}
+        self._earlier: set[Node] = set()  # The nodes that labels went back through.
+
+    def on(self, side: Side) -> frozenset[Label]:
+        axes = self._labels.get(side.value)
+        return axes[side.position] if axes else _NONE
+
+    def put(self, side: Side, labels: Iterable[Label]) -> None:
+        """Label an axis, and the same axis in the arrays that this one was computed from."""
+        labels = frozenset(labels)
+        for _ in range(_MOST_STEPS_BACK if labels else 0):
+            self._add(side, labels)
+            if (node := side.value.maker) is None or side in self._renamed:
+                return
+            sources = _same_axes(node, side)
+            if len(sources) != 1 or _change_in(node, side, sources[0]):
+                return
+            self._earlier.add(node)
+            side = sources[0]
+
+    def flow_through(self, nodes: Iterable[Node]) -> None:
+        for node in sorted(self._earlier.union(nodes), key=lambda node: node.index):
+            if node.name != "loop_stack" and self._labels.keys().isdisjoint(node.inputs):
+                continue
+            for result in node.outputs:
+                for position in range(len(result.shape)):
+                    side = Side(result, position)
+                    labels = self._inherited(node, side)
+                    if side in self._renamed:
+                        labels = frozenset(x for x in labels if x.order in self._declarations)
+                    self._add(side, labels)
+
+    def _add(self, side: Side, labels: frozenset[Label]) -> None:
+        if not labels:
+            return
+        value, position = side
+        if change := self._uncertainty.change_at(side):
+            labels = frozenset(x.after(change) for x in labels)
+        axes = self._labels.setdefault(value, [_NONE] * len(value.shape))
+        axes[position] = axes[position] | labels if axes[position] else labels
+
+    def _inherited(self, node: Node, side: Side) -> frozenset[Label]:
+        if sources := _same_axes(node, side):
+            labels = _NONE.union(*map(self.on, sources))
+            change = _change_in(node, side, sources[0])
+            return frozenset(x.after(change) for x in labels) if change else labels
+        if node.name == "reshape":
+            return frozenset(self._regrouped(node, side))
+        return frozenset(
+            label.after(Change.CUT)._replace(size=side.size)
+            for source in _resized_axes(node, side.position)
+            for label in self.on(source)
+            if label.size == source.size
+        )
+
+    def _regrouped(self, node: Node, side: Side) -> Iterator[Label]:
+        """The labels that lie wholly within one axis of a merge or a split."""
+        operand, shape = node.inputs[0], side.value.shape
+        order = node.params["dimensions"] or range(len(operand.shape))
+        source = tuple(operand.shape[i] for i in order)
+        for before, after in matching_runs(source, shape) if 0 not in shape else ():
+            new_stride = prod(shape[i] for i in after if i > side.position)
+            for axis in before if side.position in after else ():
+                old_stride = prod(source[i] for i in before if i > axis)
+                for label in self.on(Side(operand, order[axis])):
+                    stride, rest = divmod(old_stride * label.stride, new_stride)
+                    if rest == 0 and label.size != 1 and side.size % (stride * label.size) == 0:
+                        yield label._replace(stride=stride)
+
+
+def _same_axes(node: Node, side: Side) -> list[Side]:
+    """The axes of the operands that go index by index with this axis of a result."""
+    if node.name in ELEMENTWISE:  # This is by far the commonest case.
+        sides = [Side(x, side.position) for x in node.inputs if len(x.shape) > side.position]
+    elif node.name == "loop_stack" and side.position == 0:
+        sides = [Side(x, 0) for x in node.params.scanned]
+    elif node.signature:
+        label = node.signature.outputs[node.outputs.index(side.value)][side.position]
+        operands = zip(node.inputs, node.signature.inputs, strict=False)
+        sides = [Side(x, labels.index(label)) for x, labels in operands if label in labels]
+    elif node.name == "boundary" and len(node.inputs[0].shape) == len(side.value.shape):
+        sides = [Side(node.inputs[0], side.position)]
+    else:
+        return []
+    # An update may fill an axis by chance, as a prompt fills a cache, so its names go no further.
+    sides = sides[:1] if node.name in WRITES else sides
+    return [x for x in dict.fromkeys(sides) if x.size == side.size]
+
+
+def _change_in(node: Node, result: Side, source: Side) -> Change | None:
+    """At other sizes, a pad or a reshape beside an axis of size 1 might have changed the axis."""
+    if node.name != "reshape":
+        return Change.POSSIBLE if node.name == "pad" else None
+    before, after = source.value.shape, result.value.shape
+    # A merge with a batch of 1 looks like a squeeze, and a split into one head like a new axis.
+    may_merge = len(after) < len(before) and _is_beside_a_one(source)
+    may_split = len(after) == len(before) + 1 and _is_beside_a_one(result)
+    return Change.POSSIBLE if may_merge or may_split else None
+
+
+def _is_beside_a_one(side: Side) -> bool:
+    return 1 in side.value.shape[max(side.position - 1, 0) : side.position + 2]
+
+
+def _resized_axes(node: Node, position: int) -> list[Side]:
+    """The axes that this axis of the result is a piece, a padding or a window of."""
+    if node.name == "conv_general_dilated":
+        image, _, result = node.params["dimension_numbers"]
+        is_spatial = position in result[2:]
+        return [Side(node.inputs[0], image[result.index(position)])] if is_spatial else []
+    if node.name == "gather":
+        indexing = Indexing.of(node.params, node.inputs[0].shape, node.output.shape)
+        return [Side(node.inputs[0], x) for x, kept in indexing.windows.items() if kept == position]
+    arrays = (x for x in node.inputs if len(x.shape) == len(node.output.shape))
+    return [Side(x, position) for x in arrays] if node.name in _RESIZING else []
