@@ -89,7 +89,8 @@ def test_names_are_checked_in_each(way):
 
     for function in (patterns, own_patterns, annotations):
         findings = watched(partial(WAYS[way], function)).findings
-        assert [(x.severity, x.rule) for x in findings] == [("error", "name-mismatch")]
+        severity = "error" if function is own_patterns else "warning"
+        assert [(x.severity, x.rule) for x in findings] == [(severity, "name-mismatch")]
 
 
 def test_a_faster_form_is_read_as_the_plain_program():

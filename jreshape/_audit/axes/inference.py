@@ -110,7 +110,7 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
                 sides = leaders[label], Side(value, position)
                 # What else meets inside a plan is how jreshape carries it out.
                 is_users = node.run is None or node.name == "dot_general"
-                if is_users and not _is_own_transpose(*sides):
+                if is_users and not _is_own_transpose(node, *sides):
                     alignments.append(Alignment(node, *sides))
                 chosen[label] = _joined(other, axis)
     for label in signature.blended:
@@ -122,7 +122,7 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
         result.axes = _without_repeats(axes) if len(operands) > 1 else axes
 
 
-def _is_own_transpose(first: Side, second: Side) -> bool:
+def _is_own_transpose(node: Node, first: Side, second: Side) -> bool:
     """Whether a square array meets itself with two axes swapped, as in `g + g.T`."""
     has_both_axes = all(
         set(a.axis) <= {factor for axis in b.value.axes for factor in axis}
@@ -130,6 +130,10 @@ def _is_own_transpose(first: Side, second: Side) -> bool:
     )
     if not has_both_axes or sizes_of(first.axis) != sizes_of(second.axis):
         return False
+    if node.name == "dot_general":  # In `g @ g` only one pair of axes meets.
+        (summed, _), (batch, _) = node.params["dimension_numbers"]
+        if all(first.value.axes[position] != second.axis for position in (*summed, *batch)):
+            return False
     shared = set(history(first.value)).intersection(history(second.value))
     both = {*first.axis, *second.axis}
     return any(both <= {factor for axis in x.axes for factor in axis} for x in shared)
