@@ -63,8 +63,7 @@ class Checker:
     def problems(self) -> Iterator[Problem]:
         for statement in (x for x in self._orders if x.kind is not Kind.RETURN):
             for stated in self._operands[statement] + self._results[statement]:
-                for side, labels in stated.axes:
-                    self._labelling.put(side, labels)
+                self._labelling.put(stated.axes)
         self._labelling.flow_through(self._nodes)
         for node in self._nodes if self._declarations else ():
             for alignment in self._meetings.get(node, ()):

@@ -4,7 +4,9 @@ Labels flow forwards through every operation. They flow backwards only until two
 name never reaches a position table that two differently named arrays share.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -59,17 +61,26 @@ class Labelling:
         axes = self._labels.get(side.value)
         return axes[side.position] if axes else _NONE
 
-    def put(self, side: Side, labels: Iterable[Label]) -> None:
-        """Label an axis, and the same axis in the arrays that this one was computed from."""
-        labels = frozenset(labels)
-        for _ in range(_MOST_STEPS_BACK if labels else 0):
-            self._add(side, labels)
+    def put(self, axes: Sequence[tuple[Side, Iterable[Label]]]) -> None:
+        """Label the axes of one array, and the same axes in the arrays that it came from."""
+        trails = [[*self._trail(side)] for side, _ in axes]
+        counts = Counter(chain(*trails))
+        for trail, (_, labels) in zip(trails, axes, strict=True):
+            # The rows and the columns of `x @ x.T` come from one axis, and keep their own names.
+            own = [*takewhile(lambda side: counts[side] == 1, trail)]
+            for side in own:
+                self._add(side, frozenset(labels))
+            self._earlier.update(side.value.maker for side in own[:-1] if side.value.maker)
+
+    def _trail(self, side: Side) -> Iterator[Side]:
+        """An axis, and then the same axis in earlier arrays, back to where it met another."""
+        for _ in range(_MOST_STEPS_BACK):
+            yield side
             if (node := side.value.maker) is None or side in self._renamed:
                 return
             sources = _same_axes(node, side)
             if len(sources) != 1 or _change_in(node, side, sources[0]):
                 return
-            self._earlier.add(node)
             side = sources[0]
 
     def flow_through(self, nodes: Iterable[Node]) -> None:
