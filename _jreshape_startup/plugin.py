@@ -145,4 +145,5 @@ class _Audit:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._is_watching and not self._problem:
             terminalreporter.section("jreshape")
-            terminalreporter.line("\n\n".join([*self._tally.texts(self._folder), str(self._tally)]))
+            texts = [*self._tally.texts(self._folder), self._tally.summary(self._folder)]
+            terminalreporter.line("\n\n".join(texts))

@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     """Return the exit status, which is negative if a signal ended the program."""
     parser = _parser()
     try:
-        options = parser.parse_args(arguments)
+        options = parser.parse_args(_with_module_apart(arguments, parser))
         if not (options.script if options.module is None else options.module):
             parser.error("name a script, or a module after -m")
     except SystemExit as stop:
@@ -66,9 +66,9 @@ def main(arguments: list[str]) -> int:
         options.output.write_text(FORMATS[options.format](tally.findings), "utf-8")
     elif options.format != "text":
         print(f"\n{FORMATS[options.format](tally.findings)}", end="", flush=True)
-    _say(f"\n{tally}")
+    _say(f"\n{tally.summary()}")
     if path := options.write_baseline:
-        if (status or not tally.is_whole) and path.exists():
+        if (status or not tally.is_complete) and path.exists():
             cause = "the program failed" if status else "nothing or only a part was audited"
             _say(f"jreshape: {cause}, so {path} is left as it was.")
         else:
@@ -77,6 +77,17 @@ def main(arguments: list[str]) -> int:
         return status or int(tally.lacks_programs)
     is_failure = tally.has_failures or (tally.lacks_programs and not status)
     return 1 if is_failure and status >= 0 else status
+
+
+def _with_module_apart(arguments: list[str], parser: ArgumentParser) -> list[str]:
+    """Turn `-mpytest` into `-m pytest`, or argparse would go on reading the program's options."""
+    for position, argument in enumerate(arguments):
+        if argument.startswith("-m"):
+            before, after = arguments[:position], arguments[position + 1 :]
+            if argument != "-m" and not parser.parse_args(before).script:
+                return [*before, "-m", argument.removeprefix("-m"), *after]
+            break
+    return arguments
 
 
 def _prepared(options: Namespace) -> tuple[list[str], Tally]:

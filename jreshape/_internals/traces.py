@@ -217,6 +217,10 @@ def argument_names(trace: Trace) -> list[str]:
     return list(jaxpr.debug_info.safe_arg_names(len(jaxpr.invars)))
 
 
+def function_name(trace: Trace) -> str:
+    return trace.jaxpr.jaxpr.debug_info.func_name
+
+
 class _Collector(list[Trace]):
     def begin(self, trace: Trace) -> None:
         pass

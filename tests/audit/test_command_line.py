@@ -157,7 +157,7 @@ time.sleep(60)
 def test_a_signal_arrives_once_whether_it_is_sent_to_the_command_or_to_its_group(tmp_path):
     text = """\
 import os, signal
-for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM):
     signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
 os.write(1, b"\\n")
 os.read(0, 1)
@@ -171,11 +171,67 @@ os.read(0, 1)
             (os.kill, signal.SIGUSR1),
             (os.kill, signal.SIGINT),
             (os.killpg, signal.SIGUSR1),
+            (os.kill, signal.SIGALRM),
+            (os.killpg, signal.SIGALRM),
             (os.kill, signal.SIGUSR2),
         ]:
             send(process.pid, number)
             assert int(process.stdout.readline()) == number
         assert (process.communicate()[0], process.returncode) == ("", 0)
+
+
+def test_ctrl_c_arrives_once_and_the_program_can_read_its_terminal(tmp_path):
+    text = """\
+import os, signal
+for number in (signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
+os.write(1, b"\\n")
+print(input())
+"""
+    (tmp_path / "job.py").write_text(text)
+    keyboard, terminal = os.openpty()
+    in_terminal = "import os, sys; os.close(os.open(os.ttyname(0), os.O_RDWR)); "
+    in_terminal += "os.execv(sys.executable, [sys.executable, '-m', 'jreshape', 'job.py'])"
+    with start(tmp_path, "-c", in_terminal, stdin=terminal, start_new_session=True) as process:
+        process.stdout.readline()
+        os.write(keyboard, b"\x03")
+        assert int(process.stdout.readline()) == signal.SIGINT
+        process.send_signal(signal.SIGUSR1)
+        assert int(process.stdout.readline()) == signal.SIGUSR1
+        os.write(keyboard, b"typed\n")
+        assert (process.communicate()[0], process.returncode) == ("typed\n", 0)
+    os.close(keyboard), os.close(terminal)
+
+
+def test_a_signal_that_ends_the_program_ends_its_workers(tmp_path):
+    worker = "import time; print(flush=True); time.sleep(30); print('orphan')"
+    text = f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {worker!r}])"
+    (tmp_path / "job.py").write_text(text)
+    with start(tmp_path, "-m", "jreshape", "job.py", start_new_session=True) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGTERM)
+        assert (process.stdout.read(), process.wait()) == ("", -signal.SIGTERM)
+
+
+def test_a_program_that_mocks_open_sees_no_call_and_loses_no_finding(tmp_path, command):
+    text = """\
+from unittest import mock
+import jax, numpy as np
+with mock.patch("builtins.open") as a, mock.patch("io.open") as b, mock.patch("os.open") as c:
+    jax.jit(lambda p, y: p - y).trace(np.ones((8, 1)), np.ones(8))
+print(a.mock_calls + b.mock_calls + c.mock_calls)
+"""
+    (tmp_path / "train.py").write_text(text)
+    status, output, errors = command("train.py")
+    assert (status, output) == (1, "[]\n")
+    assert "jreshape: traced <lambda> (train.py:4)\n" in errors
+
+
+def test_a_module_may_follow_its_option_without_a_space(tmp_path, command, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "tool.py").write_text("import sys\nprint(*sys.argv[1:])")
+    assert command("-mtool", "-x", "--strict", "-mslow")[:2] == (0, "-x --strict -mslow\n")
+    assert command("--format", "text", "tool.py", "-mslow")[:2] == (0, "-mslow\n")
 
 
 def test_a_program_may_remove_the_folders_that_the_command_writes_to(tmp_path, command):

@@ -7,6 +7,7 @@ import gc
 import linecache
 import sys
 import threading
+import warnings
 import weakref
 from contextlib import suppress
 from typing import Annotated, Optional
@@ -669,7 +670,7 @@ def test_other_threads_and_tools_are_not_disturbed():
     assert mismatches(function, CUBE) == []
     with jax.checking_leaks(), recording():
         jax.make_jaxpr(function)(CUBE)
-    with cProfile.Profile():
+    with cProfile.Profile(), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         profiler = hooks()
         assert len(mismatches(jnp.multiply, jrs.named(SQUARE, "b t"), jrs.named(VECTOR, "b"))) == 1
         assert hooks() == profiler

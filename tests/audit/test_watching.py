@@ -1,7 +1,13 @@
 """What a watcher sees, and what the settings, a baseline and a notebook make of it."""
 
+import cProfile
+import io
 import json
+import ntpath
+import os
+import pdb
 import runpy
+import sys
 import threading
 import time
 from functools import partial
@@ -111,6 +117,65 @@ def test_eager_code_and_an_explicit_audit_are_no_programs():
 
     tally = watched(run, Settings(strict=True))
     assert (tally.findings, tally.lacks_programs) == ([], True)
+
+
+def test_a_program_without_an_array_argument_does_not_satisfy_strict():
+    def construct():
+        nnx.eval_shape(lambda: nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+
+    def step(x):
+        return -x
+
+    tally = watched(construct, Settings(strict=True))
+    assert tally.lacks_programs and "no program had an array argument" in tally.summary()
+    tally = watched(lambda: (construct(), jax.jit(step).trace(VECTOR)), Settings(strict=True))
+    assert not tally.lacks_programs
+    assert f"step (test_watching.py:{step.__code__.co_firstlineno + 5})" in tally.summary(
+        Path(__file__).parent
+    )
+
+
+def checking_leaks(run):
+    with jax.checking_leaks():
+        run()
+
+
+def at_a_pdb_prompt(run):
+    commands = io.StringIO("!run()\ncontinue\n")
+    debugger = pdb.Pdb(stdin=commands, stdout=io.StringIO(), nosigint=True, readrc=False)
+    debugger.runcall(lambda run: None, run)
+
+
+@pytest.mark.parametrize(
+    ("under", "obstacle"),
+    [
+        (checking_leaks, "leaked tracers"),
+        (at_a_pdb_prompt, "a debugger"),
+        (lambda run: cProfile.Profile().runcall(run), sys.version_info < (3, 12) and "a profiler"),
+    ],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_names_are_checked_or_else_that_is_said_once_and_fails_strict(under, obstacle, strict):
+    def function(x: Float[jax.Array, "b t"], weights: Float[jax.Array, "b"]):  # noqa: F722, F821
+        return x * weights
+
+    def run():
+        for size in (3, 4):
+            jax.jit(function).trace(np.ones((size, size)), np.ones(size))
+
+    tally = watched(lambda: under(run), Settings(strict=strict))
+    (text,) = tally.texts(Path.cwd())
+    if obstacle:
+        assert obstacle in text and "axis names not checked" in str(tally)
+        assert (tally.has_failures, tally.is_complete) == (strict, False)
+    else:
+        assert "[name-mismatch]" in text
+
+
+def test_an_audit_warns_where_it_cannot_check_names():
+    with pytest.warns(RuntimeWarning, match="not checked while a profiler or a debugger") as caught:
+        at_a_pdb_prompt(lambda: jrs.audit(jnp.negative, VECTOR))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_fault_of_the_audit_is_told_and_fails_only_a_strict_run(monkeypatch):
@@ -259,6 +324,9 @@ def configured(folder, text):
         ("src/**/*.py", "src/a.py src/old/b.py"),
         ("**/old/**", "src/old/b.py"),
         ("./{tests,src/old}/*.py", "src/old/b.py tests/c.py"),
+        ("./a.py", "a.py"),
+        ("[^a].py", "src/old/b.py tests/c.py"),
+        ("[!ab].py", "tests/c.py"),
         ("!src/**", "a.py tests/c.py"),
     ],
 )
@@ -267,6 +335,26 @@ def test_patterns_of_paths(tmp_path, pattern, expected):
     paths = ["a.py", "src/a.py", "src/old/b.py", "tests/c.py"]
     assert [x for x in paths if settings.ignores(finding_in(tmp_path / x))] == expected.split()
     assert not any(settings.ignores(finding_in(tmp_path / x, rule="mask-axis")) for x in paths)
+
+
+def test_patterns_hold_through_links_and_in_a_folder_with_an_odd_name(tmp_path):
+    project, link, shared = tmp_path / "real [1] {a,b}", tmp_path / "link", tmp_path / "shared"
+    project.mkdir(), shared.mkdir()
+    link.symlink_to(project), (project / "vendor").symlink_to(shared)
+    settings = configured(link, 'per-file-ignores = {"{src,vendor}/*.py" = ["ALL"]}')
+    for folder in (project, link):
+        files = (folder / name for name in ("src/a.py", "vendor/a.py", "a.py"))
+        assert [settings.ignores(finding_in(file)) for file in files] == [True, True, False]
+
+
+def test_a_file_on_another_drive(tmp_path, monkeypatch):
+    monkeypatch.setattr(os.path, "relpath", lambda *_: ntpath.relpath("D:/a.py", "C:/project"))
+    finding, known = finding_in(tmp_path / "a.py"), tmp_path / "known.json"
+    write_baseline(known, [finding])
+    text = 'baseline = "known.json"\nper-file-ignores = {"b.py" = ["ALL"]}'
+    tally = Tally(configured(tmp_path, text))
+    tally.add(watcher.Audited(1, [finding]))
+    assert "(1 in the baseline)" in str(tally)
 
 
 def test_the_nearest_table_holds(tmp_path):
@@ -336,6 +424,7 @@ def test_a_notebook_shows_findings_under_each_cell(capsys, tmp_path, monkeypatch
     cell = "jax.jit(lambda p, y: p - y).trace(*x);"
     try:
         shell.run_cell("%load_ext jreshape\ndef f(p, y):\n    return p - y").raise_error()
+        assert capsys.readouterr().out.count("Eager code is not audited") == 1
         for _ in range(2):
             shell.run_cell("jax.jit(lambda *x: f(*x)).trace(*x);", store_history=True)
             assert capsys.readouterr().err.count(":3: error [outer-broadcast]") == 1

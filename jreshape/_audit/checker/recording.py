@@ -1,6 +1,7 @@
 """Recording what is stated while JAX traces. It leaves nothing in the program."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
@@ -36,9 +37,14 @@ class _Entry(NamedTuple):
 
 
 class Recording:
-    """The jaxprs in which names were stated, innermost first."""
+    """The names that were stated during one trace, by jaxpr and by call.
+
+    Attributes:
+        obstacle: What kept names from being recorded, such as a profiler, or "" if nothing did.
+    """
 
     def __init__(self, audited: CodeType | None) -> None:
+        self.obstacle = ""
         self._jaxprs: list[StatedJaxpr] = []
         self._fault: Exception | None = None
         self._audited = audited
@@ -49,7 +55,7 @@ class Recording:
 
     @property
     def jaxprs(self) -> list[StatedJaxpr]:
-        """A fault of the recording is raised here, and not inside the user's function."""
+        """Innermost first. An error in the recording is raised here, outside the user's code."""
         if self._fault is not None:
             raise self._fault
         return self._jaxprs
@@ -160,6 +166,8 @@ class Recording:
         # A call that raised has not returned, and its frame would keep its tracers alive.
         self._entries = {x: y for x, y in self._entries.items() if y.builder is not builder}
         cuts = self._cuts.pop(builder, {})
+        if builders.is_checking_leaks():
+            self.obstacle = "JAX is checking for leaked tracers"
         if result is None:
             return
         whole_slices.remember(result[0], cuts)
@@ -198,10 +206,20 @@ def recording(audited: Any = None) -> Iterator[Recording]:
     provenance.listeners.append(_state)
     try:
         with calls.observing_calls(recorded):
+            were_reported = calls.are_calls_reported()
             yield recorded
+            if not (were_reported and calls.are_calls_reported()):
+                recorded.obstacle = "a profiler or a debugger is running"
     finally:
         provenance.listeners.remove(_state)
         recorded.release_frames()
+    if recorded.obstacle and audited is not None:
+        # The levels are this function, its `with` statement, `audit`, and the caller of `audit`.
+        warnings.warn(names_unchecked(recorded.obstacle), RuntimeWarning, stacklevel=4)
+
+
+def names_unchecked(obstacle: str) -> str:
+    return f"jreshape: axis names in annotations and patterns are not checked while {obstacle}."
 
 
 def cache_key() -> str:

@@ -5,19 +5,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..._core.errors import ShapeError
 from ..._internals.stacks import within_package
-from ..findings import Finding
+from ..findings import Finding, shown
 from ..reading.comments import statement_at
 
 _VERSION = 1
 
 
 class _Entry(NamedTuple):
-    file: str  # from the folder of the baseline
+    file: str  # relative to the folder of the baseline
     function: str
     rule: str
     code: str
@@ -42,7 +43,7 @@ class Baseline:
             is_malformed = isinstance(error, LookupError | TypeError)
             cause = "it is JSON of another kind" if is_malformed else error
             raise ShapeError(
-                f"cannot read the baseline {os.path.relpath(path)}: {cause}. "
+                f"cannot read the baseline {shown(str(path))}: {cause}. "
                 "`python -m jreshape --write-baseline` writes one."
             ) from None
 
@@ -61,6 +62,9 @@ def write_baseline(path: Path, findings: Iterable[Finding]) -> None:
 
 
 def _entry_of(finding: Finding, folder: Path) -> _Entry:
-    file = within_package(finding.file) or os.path.relpath(os.path.realpath(finding.file), folder)
+    file = os.path.realpath(finding.file)
+    with suppress(ValueError):  # On Windows, no relative path leads to another drive.
+        file = os.path.relpath(file, folder)
+    file = within_package(finding.file) or file
     statement = statement_at(finding.file, finding.line)
     return _Entry(Path(file).as_posix(), statement.function, finding.rule, statement.code)

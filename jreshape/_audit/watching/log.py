@@ -1,8 +1,10 @@
-"""How outcomes get from the processes of a program to the one that reports: as lines of JSON."""
+"""The log, in lines of JSON, through which a program's processes send their results."""
 
 import json
 from contextlib import suppress
 from dataclasses import is_dataclass
+from os import O_APPEND, O_WRONLY, close, write
+from os import open as open_file
 from typing import Any
 
 from ..findings import Finding, Place
@@ -10,12 +12,18 @@ from .watcher import Audited, watch
 
 
 def watch_into(path: str) -> None:
-    """Append this process's outcomes to a file, which is never open while the program runs."""
+    """Append this process's results to a file, which is never open while the program's code runs.
+
+    The functions of `os` are bound on import, so a program that mocks `open` does not see this.
+    """
 
     def append(audited: Audited) -> None:
-        # There is no file if this process has outlived the program.
-        with suppress(FileNotFoundError), open(path, "ab", buffering=0) as log:
-            log.write(f"{encoded(audited)}\n".encode())
+        with suppress(FileNotFoundError):  # This process has outlived the command.
+            log = open_file(path, O_WRONLY | O_APPEND)
+            try:
+                write(log, f"{encoded(audited)}\n".encode())
+            finally:
+                close(log)
 
     watch(append)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .settings import settings_for
-from .tally import Tally
+from .tally import EAGER_ADVICE, Tally
 from .watcher import Audited, watch
 
 _loaded = ExitStack()
@@ -29,6 +29,7 @@ def load_ipython_extension(shell: Any) -> None:
     _loaded.enter_context(watch(show))
     shell.events.register("pre_run_cell", before_cell)
     _loaded.callback(shell.events.unregister, "pre_run_cell", before_cell)
+    print(f"jreshape: each function that JAX traces from now on is audited.\n{EAGER_ADVICE}")
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -1,27 +1,30 @@
-"""Running the program in a Python of its own, which starts and ends as it would unwatched."""
+"""Running the program in its own Python process, which starts and ends as it would unwatched."""
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TextIO
 
 from ..._internals.processes import END_WITH_PARENT, initial_environment
 from ..findings import Place
 from .log import decoded
-from .signals import forwarding_signals, group_witness
 from .watcher import Audited
 
 _SITE = Path(__file__).parents[3] / "_jreshape_startup/site"
+# These would end the command, so it passes them on to the program, which may handle them.
+_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "BREAK")
+_KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT", "SIGBREAK")
 
 
 def interpreter_options() -> list[str] | None:
-    """What stood before `-m jreshape`. None if this process is something else, such as a kernel."""
+    """Python's own options, before `-m jreshape`. None if the command runs inside a notebook."""
     before = " ".join(options := sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1])
     if not re.search(r"(^| )-[a-zA-Z]*m ?jreshape$", before):
         return None
@@ -42,17 +45,20 @@ def run(program: list[str], listener: Callable[[Audited], None], *, for_baseline
         ours |= {"JRESHAPE_WATCH_FOR_BASELINE": "1"} if for_baseline else {}
         # A notebook shows only what is written to its own streams.
         output = None if sys.stdout is sys.__stdout__ else subprocess.PIPE
-        witness = stack.enter_context(group_witness())
+        # A signal to the command's process group must not reach the program twice, directly and
+        # passed on. So the program gets its own group, unless it has to share a terminal.
+        shares_group = _has_terminal()
         child = subprocess.Popen(
             [sys.executable, *_without_isolation(options or []), *program],
             env=_environment(os.environ if options is None else initial_environment()) | ours,
             stdout=output,
             stderr=output,
             close_fds=False,
+            process_group=None if shares_group else 0,
             preexec_fn=None if options is None else END_WITH_PARENT,
         )
         stack.enter_context(child)
-        stack.enter_context(forwarding_signals(child, witness))
+        stack.enter_context(_forwarding_signals(child, shares_group))
         for source, target in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)):
             if source:
                 (thread := threading.Thread(target=_relay, args=(source, target))).start()
@@ -70,8 +76,38 @@ def run(program: list[str], listener: Callable[[Audited], None], *, for_baseline
                 return child.returncode
 
 
+def _has_terminal() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def _forwarding_signals(child: subprocess.Popen[bytes], shares_group: bool) -> Iterator[None]:
+    received = set()
+
+    def forward(number: int, frame: object) -> None:
+        received.add(number)
+        # A terminal sends Ctrl-C to the whole group, so the program already has it.
+        if not (shares_group and signal.Signals(number).name in _KEYBOARD_SIGNALS):
+            child.send_signal(number)
+
+    with ExitStack() as stack:
+        for number in signal.Signals:
+            if number.name.removeprefix("SIG") in _SIGNALS:
+                stack.callback(signal.signal, number, signal.signal(number, forward))
+        yield
+    if not shares_group and -child.returncode in received:
+        with suppress(ProcessLookupError):  # The signal ended the program. End its workers too.
+            os.killpg(child.pid, -child.returncode)
+
+
 def _without_isolation(options: list[str]) -> list[str]:
-    """-E and -I would hide PYTHONPATH, so the environment does their work."""
+    """Drop -E and -I, which hide PYTHONPATH. `_environment` removes the variables instead."""
     kept = (re.sub(r"^-[^WX-]*", lambda x: re.sub("[EI]", "", x[0]), option) for option in options)
     return ["-sP"] * sys.flags.isolated + [option for option in kept if option != "-"]
 

@@ -1,15 +1,13 @@
 """`[tool.jreshape]` in pyproject.toml."""
 
 import os
-import re
 import tomllib
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
 from ..._core.errors import ShapeError
-from ..findings import Finding
+from ..findings import Finding, shown
 from ..rules import KNOWN_RULES, unknown
 
 _KINDS = {
@@ -22,26 +20,27 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """`ignored` has rules under a pattern of paths, which starts from `root`."""
+    """The keys of `per_file_ignores` are patterns of paths, relative to `root`."""
 
     root: Path = Path()
     strict: bool = False
     baseline: Path | None = None
-    ignored: list[tuple[str, list[str]]] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    per_file_ignores: dict[str, list[str]] = field(default_factory=dict)
 
     def overridden(self, *, strict: bool = False, baseline: Path | None = None) -> Self:
         return replace(self, strict=strict or self.strict, baseline=baseline or self.baseline)
 
     def ignores(self, finding: Finding) -> bool:
-        path = Path(os.path.relpath(finding.file, self.root)).as_posix()
-        return any(
-            {finding.rule, "ALL"} & set(rules) and _matches(path, pattern)
-            for pattern, rules in self.ignored
+        names = {finding.rule, "ALL"}
+        return not names.isdisjoint(self.ignore) or any(
+            not names.isdisjoint(rules) and _matches(finding.file, pattern, self.root)
+            for pattern, rules in self.per_file_ignores.items()
         )
 
 
 def settings_for(*folders: Path) -> Settings:
-    """Those of the nearest pyproject.toml that has the table, at or above one of `folders`."""
+    """The settings in the nearest pyproject.toml with the table, at or above one of `folders`."""
     for folder in map(Path.resolve, folders):
         for root in (folder, *folder.parents):
             if (path := root / "pyproject.toml").is_file():
@@ -50,7 +49,7 @@ def settings_for(*folders: Path) -> Settings:
                     if isinstance(table, dict) and "jreshape" in table:
                         return _settings_in(table["jreshape"], root)
                 except (OSError, ValueError) as error:
-                    raise ShapeError(f"{os.path.relpath(path)}: {error}") from None
+                    raise ShapeError(f"{shown(str(path))}: {error}") from None
     return Settings()
 
 
@@ -62,8 +61,8 @@ def _settings_in(table: Any, root: Path) -> Settings:
             raise ValueError(f"in [tool.jreshape], {unknown('setting', key, _KINDS)}")
         if not isinstance(value, _KINDS[key][0]):
             raise ValueError(f"in [tool.jreshape], {key} must be {_KINDS[key][1]}, got {value!r}.")
-    ignored = [("*", table.get("ignore", [])), *table.get("per-file-ignores", {}).items()]
-    for pattern, rules in ignored:
+    ignored = table.get("per-file-ignores", {})
+    for pattern, rules in [("ignore", table.get("ignore", [])), *ignored.items()]:
         if not isinstance(rules, list):
             raise ValueError(
                 f"in [tool.jreshape], {pattern!r} needs a list of rules, got {rules!r}."
@@ -72,15 +71,22 @@ def _settings_in(table: Any, root: Path) -> Settings:
             if rule not in (*KNOWN_RULES, "ALL"):
                 raise ValueError(f"in [tool.jreshape], {unknown('rule', str(rule))}")
     baseline = root / table["baseline"] if "baseline" in table else None
-    return Settings(root, table.get("strict", False), baseline, ignored)
+    return Settings(root, table.get("strict", False), baseline, table.get("ignore", []), ignored)
 
 
-def _matches(path: str, pattern: str) -> bool:
-    """As in Ruff: the path or the file's name, with `**/`, `{a,b}` and a leading `!`."""
+def _matches(file: str, pattern: str, root: Path) -> bool:
+    """As in Ruff: a pattern matches the file's name, or its path from `root`. `!` negates it."""
     if pattern.startswith("!"):
-        return not _matches(path, pattern[1:])
-    if choice := re.search(r"\{([^{}]*)\}|\*\*/", pattern):
-        options = ["", "*/"] if choice[1] is None else choice[1].split(",")
-        before, after = pattern[: choice.start()], pattern[choice.end() :]
-        return any(_matches(path, before + option + after) for option in options)
-    return any(fnmatchcase(x, pattern.removeprefix("./")) for x in (path, path.rpartition("/")[2]))
+        return not _matches(file, pattern[1:], root)
+    from wcmatch import fnmatch  # Only a project with per-file-ignores needs it.
+
+    # In Ruff `*` also matches a slash, as in fnmatch, and `**/` may match no folder at all.
+    pattern, flags = pattern.replace("**/", "{,*/}"), fnmatch.BRACE | fnmatch.DOTMATCH
+    folder = "" if os.path.isabs(pattern) else fnmatch.escape(root.as_posix().rstrip("/") + "/")
+    # `root` has its links resolved. A link may lead into the project, and another out of it.
+    path = Path(os.path.abspath(file))
+    spellings = [part.resolve() / path.relative_to(part) for part in (path, *path.parents)]
+    return fnmatch.fnmatch(path.name, pattern, flags=flags) or any(
+        fnmatch.fnmatch(spelling.as_posix(), folder + pattern.removeprefix("./"), flags=flags)
+        for spelling in spellings
+    )

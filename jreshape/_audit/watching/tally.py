@@ -3,10 +3,14 @@
 from pathlib import Path
 
 from ..._core.errors import counted
-from ..findings import Finding, Place, in_full, totals
+from ..checker.recording import names_unchecked
+from ..findings import Finding, Place, in_full, shown, totals
 from .baseline import Baseline
 from .settings import Settings
 from .watcher import Audited
+
+EAGER_ADVICE = "Eager code is not audited: wrap a step in jax.jit, or call jreshape.audit on it."
+_MOST_NAMED = 5  # The summary counts any further functions.
 
 
 class Tally:
@@ -16,6 +20,9 @@ class Tally:
         self._settings = settings
         self._baseline = Baseline(settings.baseline) if settings.baseline else None
         self._programs = 0
+        self._functions: set[Place] = set()
+        self._has_seen_arrays = False
+        self._obstacles: list[str] = []
         self._findings: dict[tuple[str, int, str], Finding] = {}
         self._known: set[tuple[str, int, str]] = set()
         self._opaque: set[Place] = set()
@@ -27,24 +34,27 @@ class Tally:
 
     @property
     def lacks_programs(self) -> bool:
-        return self._settings.strict and not self._programs
+        """Whether the run is strict, and no program with an array argument was audited."""
+        return self._settings.strict and not self._has_seen_arrays
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether something was audited, and each audit finished."""
-        return bool(self._programs) and not self._faults
+        return self._has_seen_arrays and not (self._faults or self._obstacles)
 
     @property
     def has_failures(self) -> bool:
-        everything = Audited(findings=self.findings, fault=next(iter(self._faults), None))
-        return bool(self.failures_in(everything))
+        is_partial = self._settings.strict and bool(self._faults or self._obstacles)
+        return is_partial or bool(self.failures_in(Audited(findings=self.findings)))
 
     def add(self, audited: Audited) -> list[str]:
-        """Return the text of what is new."""
+        """Count it in, and return the messages that have not been shown yet."""
         self._programs += audited.programs
+        self._functions.update(filter(None, [audited.function]))
+        self._has_seen_arrays |= audited.takes_arrays
         self._opaque.update(audited.opaque)
         news = []
-        for finding in filter(self._admits, audited.findings):
+        for finding in filter(self._is_reported, audited.findings):
             earlier = self._findings.get(_key(finding))
             if earlier is None or (earlier.severity, finding.severity) == ("warning", "error"):
                 self._findings[_key(finding)] = finding
@@ -52,19 +62,39 @@ class Tally:
         if audited.fault and audited.fault not in self._faults:
             self._faults.append(audited.fault)
             news.append(str(audited.fault))
+        if audited.obstacle and audited.obstacle not in self._obstacles:
+            self._obstacles.append(audited.obstacle)
+            news.append(names_unchecked(audited.obstacle))
         return news
 
     def failures_in(self, audited: Audited, folder: Path | None = None) -> list[str]:
-        """The text of each thing in it that fails the run, also if it is not new."""
+        """A message for each thing in `audited` that fails the run, new or not."""
         strict = self._settings.strict
         findings = (x for x in audited.findings if strict or x.severity == "error")
-        texts = [in_full(finding, folder) for finding in findings if self._admits(finding)]
-        return [*texts, str(audited.fault)] if strict and audited.fault else texts
+        texts = [in_full(finding, folder) for finding in findings if self._is_reported(finding)]
+        if strict and audited.fault:
+            texts.append(str(audited.fault))
+        if strict and audited.obstacle:
+            texts.append(names_unchecked(audited.obstacle))
+        return texts
 
     def texts(self, folder: Path) -> list[str]:
-        return [*(in_full(finding, folder) for finding in self.findings), *map(str, self._faults)]
+        """Every message of the run, with paths relative to `folder`."""
+        findings = (in_full(finding, folder) for finding in self.findings)
+        return [*findings, *map(str, self._faults), *map(names_unchecked, self._obstacles)]
 
-    def _admits(self, finding: Finding) -> bool:
+    def summary(self, folder: Path | None = None) -> str:
+        """Which functions were audited, and then the totals."""
+        places = sorted((shown(x.file, folder), x.line, x.operation) for x in self._functions)
+        names = [f"{name} ({file}:{line})" for file, line, name in places]
+        if len(names) > _MOST_NAMED:
+            names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
+        lines = [f"jreshape: traced {', '.join(names)}"] if names else []
+        if self._programs and not self._has_seen_arrays:
+            lines.append(f"jreshape: no program had an array argument. {EAGER_ADVICE}")
+        return "\n".join([*lines, str(self)])
+
+    def _is_reported(self, finding: Finding) -> bool:
         if self._settings.ignores(finding):
             return False
         if self._baseline and self._baseline.knows(finding):
@@ -74,14 +104,13 @@ class Tally:
 
     def __str__(self) -> str:
         if not (self._programs or self._findings or self._faults):
-            return (
-                "jreshape: nothing was jitted, so nothing was audited (0 programs). Eager code is "
-                "not audited: wrap a step in jax.jit, or call jreshape.audit on it."
-            )
+            cause = "nothing was jitted, so nothing was audited (0 programs)"
+            return f"jreshape: {cause}. {EAGER_ADVICE}"
         notes = [
             f"{len(self._known)} in the baseline" * bool(self._known),
             f"{counted(len(self._opaque), 'operation')} not looked into" * bool(self._opaque),
             f"{counted(len(self._faults), 'program')} not audited" * bool(self._faults),
+            "axis names not checked" * bool(self._obstacles),
         ]
         note = f" ({', '.join(filter(None, notes))})" * any(notes)
         programs = counted(self._programs, "program")

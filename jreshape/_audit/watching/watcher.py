@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..._core.provenance import auditing
 from ..._internals.jaxprs import collector_paused
-from ..._internals.traces import Trace, argument_names, observing
+from ..._internals.traces import Trace, argument_names, function_name, observing
 from ..audit import findings_in
 from ..checker.recording import Recording, recording
 from ..findings import Finding, Place
@@ -18,7 +18,7 @@ from ..reading.sources import caller
 from ..reporting.steps import opaque_in
 from ..rules import unknown_rules
 
-# JAX keeps only the path of each argument. These are Linen's, and those of NNX's variables.
+# A weight is recognized by its path in the arguments: Linen's "params", or an NNX variable.
 _WEIGHTS = re.compile(r"\bparams\W|\.value$|\.states\[")
 
 
@@ -28,12 +28,18 @@ class Audited(NamedTuple):
     Attributes:
         programs: 1, or 0 for a further part of one program, such as the second branch of a `cond`.
         fault: If the audit itself failed, where and how.
+        function: The function's name, and the user's line that had it traced.
+        takes_arrays: Whether it has an array argument. A model's constructor has none.
+        obstacle: What kept the axis names from being checked, or "" if nothing did.
     """
 
     programs: int = 0
     findings: Sequence[Finding] = ()
     opaque: Sequence[Place] = ()
     fault: Place | None = None
+    function: Place | None = None
+    takes_arrays: bool = False
+    obstacle: str = ""
 
 
 _listeners: list[Callable[[Audited], None]] = []
@@ -67,13 +73,14 @@ class _Watcher(threading.local):
         if ends_recording:
             self._recorded = self._recorded_trace = None
             self._recording.close()
-        # An inner function is judged as a part of the outer one, which shows what its arrays are.
+        # An inner function is audited as part of its caller, which shows where its arrays are from.
         is_program = bool(trace.runs_user_code and trace.jaxpr and not trace.is_within_user_code)
         if not (is_program or trace.outer):
             self._last_call = None
         if (is_program or ends_recording) and not auditing.get():
             with _lock, collector_paused():
                 audited = self._audited(trace if is_program else None, recorded)
+                audited = audited._replace(obstacle=recorded.obstacle if recorded else "")
                 for listener in _listeners if any(audited) else ():
                     listener(audited)
                 del recorded
@@ -84,13 +91,19 @@ class _Watcher(threading.local):
         try:
             if program is None:
                 return Audited(0, findings_in(None, recorded))
-            # Control flow is traced in parts, before JAX jits the whole.
+            # JAX traces each branch and loop body separately. Those of one call count once.
             is_new = program.traced_for == "jit" or site.call != self._last_call
             self._last_call = site.call
             inputs = [Input(is_parameter=bool(_WEIGHTS.search(x))) for x in argument_names(program)]
             graph = Graph(program.jaxpr, inputs, site)
             findings = findings_in(graph, recorded) + unknown_rules(graph, in_whole_files=True)
-            return Audited(int(is_new), findings, opaque_in(graph))
+            return Audited(
+                int(is_new),
+                findings,
+                opaque_in(graph),
+                function=Place(site.file, site.line, function_name(program)),
+                takes_arrays=bool(inputs),
+            )
         except Exception as error:  # A fault of the audit must not end the user's training run.
             return Audited(fault=Place(site.file, site.line, f"could not audit: {error!r}"))
 
