@@ -75,7 +75,6 @@ def test_chains_that_move_data_run_and_load_back(chain):
     assert_same(jonnx.load(exported(plan))(x), plan(x))
 
 
-@settings(max_examples=40)
 @given(chains(), st.sampled_from(["float32", "int32", "uint8", "int64"]))
 def test_chains_with_reductions(chain, dtype):
     shape, build = chain

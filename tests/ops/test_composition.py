@@ -33,7 +33,6 @@ def test_a_chain_does_what_its_links_do_in_numpy(chain):
         np.testing.assert_allclose(plan(x), expected, rtol=1e-9, atol=1e-12, strict=True)
 
 
-@settings(max_examples=40)
 @given(chains())
 def test_in_jax_with_the_handwritten_rule_against_jax_grad(chain):
     plans, by_hand = chain
@@ -200,7 +199,6 @@ def test_a_chain_keeps_a_sharded_batch_without_communication(kind):
     check_value_and_gradients(results, host)
 
 
-@settings(max_examples=25)
 @given(chains(), st.booleans())
 def test_random_chains_under_a_sharded_or_symbolic_vmap(chain, is_symbolic):
     plans, by_hand = chain

@@ -54,7 +54,6 @@ def test_against_numpy(case):
     np.testing.assert_allclose(jrs.einsum(*operands, pattern, **sizes), expected, strict=True)
 
 
-@settings(max_examples=25)
 @given(contractions())
 def test_in_jax_with_the_handwritten_rule_against_jax_grad(case):
     operands, pattern, sizes, expected = case

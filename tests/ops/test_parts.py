@@ -90,7 +90,6 @@ def test_each_is_the_inverse_of_the_other(case):
         assert ElementTree.fromstring(each.to_svg()).tag.endswith("svg")
 
 
-@settings(max_examples=25)
 @given(cases(repeats=True))
 def test_in_jax_with_repeats_and_the_handwritten_rule_against_jax_grad(case):
     *layout, sizes = case

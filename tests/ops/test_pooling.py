@@ -120,7 +120,6 @@ def test_a_reduction_leaves_out_padding_with_no_stated_value(case, reduction):
     assert pickle.loads(pickle.dumps(plan)) == plan and reduction in plan.to_svg()
 
 
-@settings(max_examples=25)
 @given(cases(), st.sampled_from([None, *REDUCTIONS[:5]]))
 def test_in_jax_with_the_handwritten_rule_against_jax_grad(case, reduction):
     shape, options = case

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jreshape as jrs
@@ -25,7 +25,6 @@ def up(length, multiple):
     return -(-length // multiple) * multiple
 
 
-@settings(max_examples=40)
 @given(st.tuples(*[st.integers(1, 7)] * 4), pads, st.booleans())
 def test_padding_is_numpys_and_the_inverse_crops(numbers, pad, in_jax):
     h, w, p, q = numbers

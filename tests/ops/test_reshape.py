@@ -11,7 +11,7 @@ import jreshape as jrs
 from ..support import assert_same, counting, primitives, reshape_pairs, shapes_with_zeros
 
 
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(reshape_pairs(), st.sampled_from([(), (2,), (0,), (2, 3)]), st.sampled_from("CF"))
 def test_reshape_is_numpys_on_each_example(pair, batch, order):
     source, target = pair

@@ -50,7 +50,6 @@ def test_windows_are_numpys_and_backward_is_their_adjoint(case):
     assert np.vdot(plan(x) - plan(0 * x), g) == pytest.approx(np.vdot(x, plan.backward(g)))
 
 
-@settings(max_examples=40)
 @given(cases())
 def test_in_jax(case):
     shape, sizes, options = case
