@@ -26,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--jreshape-strict",
         action="store_true",
-        help="as --jreshape, and fail for a warning too, or if nothing was audited",
+        help="as --jreshape, and also fail for warnings or a partial audit",
     )
 
 
@@ -63,18 +63,20 @@ class _Audit:
         self._pending: dict[Path | None, list[str]] = {}
 
     def watch(self) -> None:
-        from jreshape._audit.watching.settings import settings_for
-        from jreshape._audit.watching.tally import Tally
-        from jreshape._audit.watching.watcher import watch
+        from jreshape._internals.versions import explaining_moved_names
 
         if self._is_watching:
             return
         self._is_watching = True
         try:
+            with explaining_moved_names():
+                from jreshape._audit.watching.settings import settings_for
+                from jreshape._audit.watching.tally import Tally
+                from jreshape._audit.watching.watcher import watch
             settings = settings_for(self._config.rootpath, self._folder)
             self._tally = Tally(settings.overridden(strict=self._is_strict))
             self._config.add_cleanup(watch(self._on_audited).close)
-        except (ValueError, RuntimeError) as problem:  # This may be inside a test's `import jax`.
+        except ValueError as problem:  # This may be inside a test's `import jax`.
             self._problem = problem
 
     def _ready(self) -> None:

@@ -46,25 +46,27 @@ if TYPE_CHECKING:
     from ._audit.reading.naming import named
     from ._flow.check import check_flow
 else:
+    # These are imported on first use, each by itself: most programs use none, and the checks need
+    # private names of JAX.
+    _LAZY_FUNCTIONS = {
+        "audit": "._audit.audit",
+        "named": "._audit.reading.naming",
+        "check_flow": "._flow.check",
+        "load_ipython_extension": "._audit.watching.notebook",
+        "unload_ipython_extension": "._audit.watching.notebook",
+    }
 
     def __getattr__(name: str) -> object:
-        # These are imported on first use, since most programs never audit.
-        if name in ("audit", "named", "check_flow"):
-            from ._audit.audit import audit
-            from ._audit.reading.naming import named
-            from ._flow.check import check_flow
+        if name in _LAZY_FUNCTIONS:
+            from ._internals.versions import load_check
 
-            globals().update(audit=audit, named=named, check_flow=check_flow)
+            globals()[name] = load_check(_LAZY_FUNCTIONS[name], name)
             _publish(globals())
             return globals()[name]
         if name in ("Report", "Finding", "ShapeStep", "Collective", "Place"):  # in pickles
             from ._audit.reporting import report
 
             return getattr(report, name)
-        if name in ("load_ipython_extension", "unload_ipython_extension"):
-            from ._audit.watching import notebook
-
-            return getattr(notebook, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

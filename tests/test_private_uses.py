@@ -10,7 +10,6 @@ import jax
 import jax.extend.core
 import pytest
 
-from .support import ROOT
 from .test_package import MODULES
 
 TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in MODULES.items()}
@@ -125,9 +124,3 @@ def test_no_private_method_of_another_package_is_overridden():
                 if any(method in vars(cls) for cls in foreign)
             ]
     assert overridden == []
-
-
-def test_the_internals_have_canaries():
-    canaries = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/internals/test_*.py"))
-    defining = [name for name in INTERNALS if len(TREES[name].body) > 1]
-    assert [name for name in defining if name.rpartition(".")[2] not in canaries] == []

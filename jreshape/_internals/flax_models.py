@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
+from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -253,11 +255,23 @@ class _Hooks:
 
     def __enter__(self) -> None:
         with self._lock:
-            for module, class_name, name, wrap in HOOKS:
-                # Where Flax is not imported yet, no model exists.
-                if holder := sys.modules.get(module):
-                    self._install(getattr(holder, class_name) if class_name else holder, name, wrap)
+            try:
+                self._install_all()
+            except BaseException:
+                self._remove_if_unused()
+                raise
             self._users += 1
+
+    def _install_all(self) -> None:
+        for module, class_name, name, wrap in HOOKS:
+            # If that part of Flax has not been imported, none of its models exists.
+            if ".".join(module.split(".")[:2]) in sys.modules:
+                holder = import_module(module)
+                self._install(getattr(holder, class_name) if class_name else holder, name, wrap)
+        if nnx := sys.modules.get("flax.nnx"):
+            # The hooks would take a missing attribute for an object that is still being built.
+            attrgetter(f"{_STATE}._trace_state")(nnx.Module())
+            attrgetter("_trace_state")(nnx.Variable)
 
     def _install(self, holder: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         if (holder, name) in self._installed:
@@ -273,9 +287,12 @@ class _Hooks:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                self._removal.close()
-                self._installed.clear()
+            self._remove_if_unused()
+
+    def _remove_if_unused(self) -> None:
+        if not self._users:
+            self._removal.close()
+            self._installed.clear()
 
 
 _hooks = _Hooks()

@@ -23,6 +23,7 @@ from jax._src.interpreters import partial_eval, pxla
 from jax.extend.core import ClosedJaxpr
 
 from .stacks import package_of
+from .versions import version_error
 
 _PASS_CALLS_ON = (None, "jreshape")
 
@@ -78,7 +79,7 @@ def observing(observer: Observer, *, this_thread: bool = False) -> ExitStack:
     An observer that is added twice is told once.
 
     Raises:
-        RuntimeError: If the installed JAX traces in a way that the hooks do not see.
+        ShapeError: If the installed JAX traces in a way that the hooks do not see.
     """
     with _installing:
         _install()
@@ -159,10 +160,7 @@ def _install() -> None:
             traceback_util.register_exclusion(__file__)
             _check_hooks()
         except Exception as error:
-            raise RuntimeError(
-                f"jreshape cannot see what jax {jax.__version__} traces, so it cannot audit. "
-                "Upgrade jreshape, or install an earlier JAX."
-            ) from error
+            raise version_error("jax", "jreshape cannot see what it traces") from error
         undo.pop_all()
 
 

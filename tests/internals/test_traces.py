@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from jax._src import core
 
+from jreshape import ShapeError
 from jreshape._internals import traces
 
 X = jax.ShapeDtypeStruct((3,), "float32")
@@ -112,5 +113,5 @@ def test_an_unknown_jax_is_refused(monkeypatch, change):
         monkeypatch.delattr(core, "ensure_no_leaks")
     else:
         monkeypatch.setattr(traces, "_Observed", lambda context, builder: context)
-    with pytest.raises(RuntimeError, match=f"cannot see what jax {jax.__version__} traces"):
+    with pytest.raises(ShapeError, match=f"jax {jax.__version__}: jreshape cannot see what it"):
         traces._install.__wrapped__()

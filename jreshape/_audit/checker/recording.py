@@ -22,7 +22,7 @@ from .annotations import annotations_of, shapes_in, signature_arrays
 from .statements import Call, Cuts, Kind, NameStatement, StatedJaxpr, Term
 
 # These state no names of their own. A pattern that they run belongs to their caller.
-_LIBRARIES = ("jreshape", "einops", "flax", "jaxtyping")
+_LIBRARIES = ("jreshape", "einops", "jax", "flax", "jaxtyping")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _generation = 0
@@ -190,7 +190,7 @@ class Recording:
         try:
             yield
         except Exception as fault:
-            self._fault = fault
+            self._fault = self._fault or fault  # Later ones may only follow from the first.
 
     def release_frames(self) -> None:
         self._calls, self._entries, self._returned, self._cuts = {}, {}, [], {}
@@ -214,8 +214,8 @@ def recording(audited: Any = None) -> Iterator[Recording]:
         provenance.listeners.remove(_state)
         recorded.release_frames()
     if recorded.obstacle and audited is not None:
-        # The levels are this function, its `with` statement, `audit`, and the caller of `audit`.
-        warnings.warn(names_unchecked(recorded.obstacle), RuntimeWarning, stacklevel=4)
+        # The user's call is above this function, `audit`, and a frame of contextlib for each.
+        warnings.warn(names_unchecked(recorded.obstacle), RuntimeWarning, stacklevel=5)
 
 
 def names_unchecked(obstacle: str) -> str:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from ..._core.provenance import auditing
 from ..._internals.jaxprs import collector_paused
 from ..._internals.traces import Trace, argument_names, function_name, observing
+from ..._internals.versions import explaining_moved_names
 from ..audit import findings_in
 from ..checker.recording import Recording, recording
 from ..findings import Finding, Place
 from ..reading.graph import Graph, Input
-from ..reading.sources import caller
+from ..reading.sources import Site, caller
 from ..reporting.steps import opaque_in
 from ..rules import unknown_rules
 
@@ -89,23 +90,26 @@ class _Watcher(threading.local):
     def _audited(self, program: Trace | None, recorded: Recording | None) -> Audited:
         site = caller(with_calls=True)
         try:
-            if program is None:
-                return Audited(0, findings_in(None, recorded))
-            # JAX traces each branch and loop body separately. Those of one call count once.
-            is_new = program.traced_for == "jit" or site.call != self._last_call
-            self._last_call = site.call
-            inputs = [Input(is_parameter=bool(_WEIGHTS.search(x))) for x in argument_names(program)]
-            graph = Graph(program.jaxpr, inputs, site)
-            findings = findings_in(graph, recorded) + unknown_rules(graph, in_whole_files=True)
-            return Audited(
-                int(is_new),
-                findings,
-                opaque_in(graph),
-                function=Place(site.file, site.line, function_name(program)),
-                takes_arrays=bool(inputs),
-            )
+            with explaining_moved_names():
+                if program is None:
+                    return Audited(0, findings_in(None, recorded))
+                return self._audited_program(program, recorded, site)
         except Exception as error:  # A fault of the audit must not end the user's training run.
             return Audited(fault=Place(site.file, site.line, f"could not audit: {error!r}"))
+
+    def _audited_program(self, program: Trace, recorded: Recording | None, site: Site) -> Audited:
+        # JAX traces each branch and loop body separately. Those of one call count once.
+        is_new = program.traced_for == "jit" or site.call != self._last_call
+        self._last_call = site.call
+        inputs = [Input(is_parameter=bool(_WEIGHTS.search(x))) for x in argument_names(program)]
+        graph = Graph(program.jaxpr, inputs, site)
+        return Audited(
+            programs=int(is_new),
+            findings=findings_in(graph, recorded) + unknown_rules(graph, in_whole_files=True),
+            opaque=opaque_in(graph),
+            function=Place(site.file, site.line, function_name(program)),
+            takes_arrays=bool(inputs),
+        )
 
 
 _WATCHER = _Watcher()
