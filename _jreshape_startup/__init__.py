@@ -1,4 +1,4 @@
-"""What starts a watcher. It is outside the package, because importing jreshape imports JAX.
+"""The code that starts a watcher. It is outside jreshape, because importing that imports JAX.
 
 JAX reads its environment variables when it is imported, and a program may set them on its first
 lines. So nothing here imports JAX before the program does.
@@ -23,7 +23,7 @@ def after_importing_jax(callback: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """It finds what the other finders do, and stands in for the loader until the module runs."""
+    """Finds the module as usual, and wraps its loader to see the import end."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jreshape._audit.watching.tally import Tally
     from jreshape._audit.watching.watcher import Audited
 
-_OUTPUT = "jreshape"  # the key of what an xdist worker hands back
+_OUTPUT = "jreshape"  # the key under which an xdist worker returns its results
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start(config: pytest.Config, options: Any) -> None:
     if "JRESHAPE_WATCH_FOR_BASELINE" in os.environ:
-        return  # The flag may be in `addopts`, and no test must fail for what is being accepted.
+        return  # `--jreshape` may be in `addopts`, but no test must fail under --write-baseline.
     is_wanted = options.jreshape or options.jreshape_strict
     if is_wanted and not config.pluginmanager.has_plugin("jreshape-audit"):
         plugin = _Audit(config, is_strict=options.jreshape_strict)
@@ -59,7 +59,7 @@ class _Audit:
         self._problem: Exception | None = None
         self._results: list[Audited] = []
         self._collected: Path | None = None
-        # What no test has failed for yet: under the file being collected, or else under None.
+        # Findings that have not failed a test yet, by the file being collected, or else under None.
         self._pending: dict[Path | None, list[str]] = {}
 
     def watch(self) -> None:
@@ -80,7 +80,7 @@ class _Audit:
             self._problem = problem
 
     def _ready(self) -> None:
-        """Call this once the tests have had their chance to be the first to import JAX."""
+        """Start watching if no test file has imported JAX, and report any failure to start."""
         import jreshape  # noqa: F401  (It calls `watch`.)
 
         if self._problem:
@@ -110,7 +110,7 @@ class _Audit:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        """What its fixtures traced is the test's too, and so is what its file did on import.
+        """A test also fails for what its fixtures traced, and for what its file traced on import.
 
         A skip or an xfail does not excuse it: JAX keeps the trace, so no other test would fail.
         """

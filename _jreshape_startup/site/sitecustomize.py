@@ -13,8 +13,8 @@ _LOG = os.environ.get("JRESHAPE_WATCH_LOG", "")
 
 
 @contextmanager
-def _jreshape_in_reach() -> "Iterator[None]":
-    """The command may have found it in the working directory, where a script does not look."""
+def _jreshape_on_path() -> "Iterator[None]":
+    """jreshape may be in the working directory, which is not on a script's `sys.path`."""
     sys.path.append(_ROOT)
     try:
         yield
@@ -23,7 +23,7 @@ def _jreshape_in_reach() -> "Iterator[None]":
 
 
 def _watch() -> None:
-    with _jreshape_in_reach():
+    with _jreshape_on_path():
         from jreshape._audit.watching.log import watch_into
     watch_into(_LOG)
 
@@ -32,7 +32,7 @@ sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
 
 # The Python of another environment is left alone.
 if _LOG and os.environ.get("JRESHAPE_WATCH_PREFIX") == os.path.realpath(sys.prefix):
-    with _jreshape_in_reach():
+    with _jreshape_on_path():
         from _jreshape_startup import after_importing_jax
     after_importing_jax(_watch)
 

@@ -1,1 +1,1 @@
-"""What is private in JAX, Flax or CPython. Each use has a canary test that says what broke."""
+"""Every use of a private name of JAX, Flax or CPython. tests/internals/ checks each one."""

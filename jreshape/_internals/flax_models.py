@@ -1,7 +1,8 @@
 """Letting one trace update any Flax model, and leaving each model as it was.
 
-A function may reach a model in any way, so models are not looked for. Flax's own writes are
-intercepted instead, in the tracing thread alone. A write to an NNX variable goes to a private copy.
+A function may reach a model through a closure or a global, so models cannot be found in advance.
+Flax's own writes are intercepted instead, only in the tracing thread. A write to an NNX variable
+goes to a private copy.
 A write to a module's attribute is logged, and undone unless another thread has written there since.
 """
 
@@ -24,15 +25,16 @@ _STATE = "_pytree__state"
 
 
 class _Session:
-    """What one trace did to the models that were made before it."""
+    """The changes that one trace made to "outer" models: those that existed before it began."""
 
     def __init__(self) -> None:
         self.outer_trace = get_opaque_trace_state()
-        # These hold each object beside its id, so that the id is not used again.
+        # These are keyed by id, and hold the object so that its id is not reused.
         self.own_states: dict[int, Any] = {}
         self.private_slots: dict[tuple[int, str], tuple[Any, Any]] = {}
         self.plain_data = PlainData(is_module=lambda attributes: _STATE in attributes)
         self.last_read: dict[int, tuple[Any, dict[str, Any]]] = {}
+        # For each write: the dict, the key, the old and new values, and the earlier order of keys.
         self.log: list[tuple[dict[str, Any], str, Any, Any, list[str]]] = []
 
     def is_outer(self, trace_state: Any) -> bool:
@@ -67,7 +69,7 @@ _thread = _Thread()
 
 
 def _trace_slot(slot: Any) -> property:
-    """Flax updates an object only in the trace that made it. Here an outer one fits any trace."""
+    """Flax lets only the trace that made an object update it. This lifts that for outer ones."""
 
     def read(state: Any) -> Any:
         session = _thread.session
@@ -83,7 +85,7 @@ def _trace_slot(slot: Any) -> property:
 
 
 def _private_slot(slot: Any) -> property:
-    """A slot of a variable, of which the tracing thread has its own copy."""
+    """A slot of an NNX variable, for which the tracing thread gets its own copy."""
 
     def read(variable: Any) -> Any:
         if not (session := session_for(variable)):
@@ -106,7 +108,7 @@ def _private_slot(slot: Any) -> property:
             return None
         try:
             state = object.__getattribute__(variable, "_trace_state")
-        except AttributeError:  # It is being made.
+        except AttributeError:  # The variable is still being constructed.
             return None
         return session if session.is_outer(state) else None
 
@@ -157,13 +159,13 @@ def _noted_read(find_impl: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """What is static may come back from a transformation's cache, as an equal object."""
+    """A static attribute may come back from a transformation's cache as an equal object."""
     is_static = type(old) is type(new) and isinstance(old, int | float | str | Mapping)
     return old is new or (is_static and isinstance(old, Hashable) and old == new)
 
 
 def _logged_update(find_impl: Callable[[type], Any]) -> Callable[[type], Any]:
-    """A transformation empties a module and fills it again. Here it writes only its changes."""
+    """A transformation empties a module and refills it. This writes and logs only the changes."""
 
     def find(kind: type) -> Any:
         impl, session = find_impl(kind), _thread.session
@@ -218,7 +220,7 @@ def _logged_draw(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _eager_setup(method: Callable[..., None]) -> Callable[..., None]:
-    """A bound module is set up on its first use, and keeps for good what that computes."""
+    """A bound module keeps what `setup` computes on first use, so that must not be a tracer."""
 
     def setup(module: Any, *args: Any, **kwargs: Any) -> None:
         is_bound = module.scope is not None and _session_outside(module.scope)
@@ -228,7 +230,7 @@ def _eager_setup(method: Callable[..., None]) -> Callable[..., None]:
     return setup
 
 
-# A module, a class in it, an attribute of that, and what makes the attribute's replacement.
+# Each hook: a module, a class in it or None, an attribute, and a function that wraps the attribute.
 HOOKS: list[tuple[str, str | None, str, Callable[[Any], Any]]] = [
     ("flax.nnx.tracers", "TraceState", "_jax_trace", _trace_slot),
     ("flax.nnx", "Variable", "_raw_value", _private_slot),
@@ -245,7 +247,7 @@ HOOKS: list[tuple[str, str | None, str, Callable[[Any], Any]]] = [
 
 
 class _Hooks:
-    """They are in place while any thread traces. In other threads they pass each call on."""
+    """Installed while any thread traces. In other threads they only call the originals."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""What reading a jaxpr needs to know beyond JAX's public names."""
+"""Tracing and reading a jaxpr, where that needs JAX's private names."""
 
 import gc
 import weakref
@@ -68,7 +68,7 @@ def _traced_at(equation: Any, function: Callable[..., Any], types: Sequence[Any]
 
 
 def is_from_collective(equation: Any) -> bool:
-    """Whether a collective made it, as the rules of `vmap` do for an axis with a name."""
+    """Whether a collective made it. `vmap` turns one over a named axis into plain equations."""
     traceback = equation.source_info.traceback
     codes = traceback.raw_frames()[0] if traceback else ()
     return any(code.co_filename == parallel.__file__ for code in codes)
@@ -110,8 +110,8 @@ def collector_paused() -> Iterator[None]:
 def trace_with_escapes(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
     """Like `jax.make_jaxpr`, but each tracer that outlives the call is a further result.
 
-    So whatever the function stores counts, in any object. The cost is that of the objects that it
-    makes: while the collector is paused, those are the youngest generation.
+    That includes what the function stores in any object. Such tracers are found among the garbage
+    collector's youngest objects, which are those that the call made while the collector was paused.
     """
     traces = []
 
@@ -146,7 +146,7 @@ def _collections() -> int:
 
 
 def _detached_tracers(trace: Any, objects: list[Any]) -> "list[weakref.ref[Any]]":
-    """The tracers of `trace`, which no longer keep those alive that they were computed from."""
+    """Weak references to the tracers of `trace`. Each drops its link to its operands."""
     tracers = [x for x in objects if type(x) is DynamicJaxprTracer and x._trace is trace]
     for tracer in tracers:
         tracer.parent = None

@@ -1,7 +1,7 @@
-"""Taking back what a trace wrote to a model's lists, dicts and plain objects.
+"""Undoing what a trace wrote to a model's lists, dicts and plain objects.
 
 Those writes cannot be intercepted, so each container is copied when the trace first reads it. An
-entry that holds a tracer is the trace's own. Any other may be another thread's, and stays.
+entry that holds a tracer is undone. Any other may come from another thread, and stays.
 """
 
 import sys
@@ -20,7 +20,7 @@ _DEEPEST_OBJECT = 3  # An object may lead to the whole heap.
 
 
 class PlainData:
-    """`is_module` tells by its attributes an object whose writes are intercepted."""
+    """`is_module` recognizes a Flax module by its attributes. Its writes are undone elsewhere."""
 
     def __init__(self, is_module: Callable[[dict[str, Any]], bool]) -> None:
         self._is_module = is_module
@@ -28,7 +28,7 @@ class PlainData:
         self._copies: dict[int, tuple[Any, dict[Any, Any], bool]] = {}
 
     def watch(self, item: Any, depth: int = _DEEPEST_OBJECT) -> None:
-        """`depth` is the number of objects through which the search may still go."""
+        """Copy the containers in `item`, going at most `depth` objects deep."""
         if issubclass(type(item), (*CONTAINERS, tuple)):
             for part in self._newly_copied(item, are_attributes=False):
                 self.watch(part, depth)
@@ -37,11 +37,11 @@ class PlainData:
                 self.watch(part, depth - 1)
 
     def watch_attributes(self, attributes: dict[str, Any]) -> None:
-        """Only the attributes themselves, and not what they hold."""
+        """Copy the attributes themselves, and not the containers that they hold."""
         self._newly_copied(attributes, are_attributes=True)
 
     def _newly_copied(self, container: Any, are_attributes: bool) -> Iterable[Any]:
-        """The entries that are yet to be searched."""
+        """Copy the container unless that was done before, and return the entries to search."""
         if id(container) in self._copies:
             return ()
         before = _entries(container)
@@ -64,7 +64,7 @@ class PlainData:
 def put(container: Any, key: Any, value: Any, order: Sequence[Any] = ()) -> None:
     """Set or delete an entry. A key that comes back to a dict gets its place in `order`."""
     if value is ABSENT:
-        with suppress(KeyError):  # Another thread was first.
+        with suppress(KeyError):  # Another thread has already deleted it.
             del container[key]
         return
     is_back = key in order and key not in container

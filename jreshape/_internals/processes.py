@@ -1,4 +1,4 @@
-"""What `subprocess` has no option for."""
+"""Two things that only Linux offers a parent process, and `subprocess` has no option for."""
 
 import ctypes
 import os

@@ -18,7 +18,7 @@ from .calls import variables_of
 _INDEXING = (array_methods._getitem, array.ArrayImpl.__getitem__)
 _SLICING = (lax.slice, lax.slice_in_dim, lax.dynamic_slice, lax.dynamic_slice_in_dim)
 _GROWING = (lax.pad, jnp.pad, jnp.tile, jnp.repeat, jax.image.resize)
-_PASSING_ON = ("op", "__getitem__")
+_FORWARDING = ("op", "__getitem__")
 _CODES = {id(inspect.unwrap(x).__code__) for x in (*_INDEXING, *_SLICING, *_GROWING)}
 
 
@@ -27,12 +27,12 @@ def may_resize(frame: FrameType) -> bool:
 
 
 def caller_of(frame: FrameType) -> FrameType:
-    """A tracer passes an index on through a method or two."""
-    return next(x for x, _ in walk_stack(frame.f_back) if x.f_code.co_name not in _PASSING_ON)
+    """The frame that wrote the index, above the methods by which a tracer forwards it."""
+    return next(x for x, _ in walk_stack(frame.f_back) if x.f_code.co_name not in _FORWARDING)
 
 
 def axes_left_whole(frame: FrameType, result: Any) -> tuple[tuple[int, ...], set[int]]:
-    """The operand's shape in the jaxpr, and the axes that other sizes might have changed."""
+    """The operand's shape in the jaxpr, and the axes that were sliced or padded to no effect."""
     operand, index = map(variables_of(frame).get, frame.f_code.co_varnames[:2])
     if not isinstance(operand, jax.Array):
         return (), set()

@@ -25,7 +25,7 @@ from jax.extend.core import ClosedJaxpr
 from .stacks import package_of
 from .versions import version_error
 
-_PASS_CALLS_ON = (None, "jreshape")
+_NOT_USER_CODE = (None, "jreshape")
 
 
 @dataclass(eq=False)
@@ -35,10 +35,10 @@ class Trace:
     Attributes:
         outer: The trace that this one is a part of.
         traced_for: Such as "jit", "scan" or "while_body".
-        may_run_user_code: What can be told of `runs_user_code` when it begins.
+        may_run_user_code: False if it is clear from the start that it runs no such code.
         jaxpr: The closed jaxpr, once the function has returned.
         runs_user_code: Whether code outside JAX and jreshape made one of its equations. It is False
-            for JAX's own jitted functions, and where a transformation reads a jaxpr again.
+            for JAX's own jitted functions, and where a transformation retraces a jaxpr.
         is_within_user_code: Whether such code, in an outer trace, started this one.
     """
 
@@ -48,8 +48,8 @@ class Trace:
     jaxpr: Any = None
     runs_user_code: bool = False
     is_within_user_code: bool = False
-    _frame_id: int = 0  # of the function of JAX's that traces it
-    _builder_id: int = 0  # of its JaxprStackFrame, to which a reference would count as a leak
+    _frame_id: int = 0  # the id of the frame in which JAX traces it
+    _builder_id: int = 0  # the id of its JaxprStackFrame; a reference would count as a leak
 
 
 class Observer(Protocol):
@@ -68,8 +68,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _observers: list[Observer] = []
-# Of each recent jaxpr that was traced inside another, the last variable that it takes.
-_parts: deque[Any] = deque(maxlen=4096)
+# Recent jaxprs that were traced inside another, each identified by its last argument.
+_inner_jaxprs: deque[Any] = deque(maxlen=4096)
 _installing = threading.Lock()
 
 
@@ -95,17 +95,19 @@ def _current_observers() -> list[Observer]:
 
 
 class _Observed:
-    """JAX's context around one trace, with the observers told just inside it."""
+    """JAX's leak check around one trace, which also notifies the observers."""
 
     def __init__(self, context: AbstractContextManager[None], builder: Any) -> None:
         self._leak_check = context
         self._observers = _current_observers()
         self._previous = _thread.trace
-        # What is folded into a constant runs at once, as a program of its own.
+        # Under `ensure_compile_time_eval` a function runs at once, as a program of its own.
         outer = None if config.eager_constant_folding.value else self._previous
-        about = builder.debug_info
-        traced_for = about.traced_for if about else ""
-        self._trace = Trace(outer, traced_for, _may_run_user_code(about), _builder_id=id(builder))
+        debug_info = builder.debug_info
+        traced_for = debug_info.traced_for if debug_info else ""
+        self._trace = Trace(
+            outer, traced_for, _may_run_user_code(debug_info), _builder_id=id(builder)
+        )
 
     def __enter__(self) -> None:
         self._leak_check.__enter__()
@@ -125,19 +127,21 @@ class _Observed:
         return self._leak_check.__exit__(*exception)
 
 
-def _may_run_user_code(about: Any) -> bool:
+def _may_run_user_code(debug_info: Any) -> bool:
     # A transformation passes on a finished jaxpr's DebugInfo, which has the paths of its results.
-    if about is None or isinstance(about.result_paths, tuple):
+    if debug_info is None or isinstance(debug_info.result_paths, tuple):
         return False
     # For `lax.map` and `pmap`, a function of JAX's calls the user's.
-    file = about.func_filename
-    return not file or package_of(file) is not None or about.traced_for in ("scan", "shard_map")
+    file = debug_info.func_filename
+    return (
+        not file or package_of(file) is not None or debug_info.traced_for in ("scan", "shard_map")
+    )
 
 
 def _has_user_code(frame: FrameType | None, trace: Trace) -> bool:
     """Whether a call between the start of `trace` and `frame` is the user's or a library's."""
     while frame and id(frame) != trace._frame_id:
-        if package_of(frame.f_code.co_filename) not in _PASS_CALLS_ON:
+        if package_of(frame.f_code.co_filename) not in _NOT_USER_CODE:
             return True
         frame = frame.f_back
     return False
@@ -145,7 +149,7 @@ def _has_user_code(frame: FrameType | None, trace: Trace) -> bool:
 
 @cache
 def _install() -> None:
-    """The hooks stay for good. With no observer they only pass the calls on."""
+    """The hooks are never removed. With no observer they only call the original functions."""
     with ExitStack() as undo:
         try:
             builder = partial_eval.JaxprStackFrame
@@ -191,7 +195,7 @@ def _on_jaxpr(to_jaxpr: Any) -> Any:
         if (trace := _thread.trace) and trace._builder_id == id(builder):
             trace.jaxpr = ClosedJaxpr(*result)
             if trace.runs_user_code and trace.is_within_user_code:
-                _parts.extend(trace.jaxpr.jaxpr.invars[-1:])
+                _inner_jaxprs.extend(trace.jaxpr.jaxpr.invars[-1:])
         return result
 
     return hook
@@ -199,7 +203,7 @@ def _on_jaxpr(to_jaxpr: Any) -> Any:
 
 def _on_lowering(lower: Any) -> Any:
     def hook(closed: Any, *args: Any, **kwargs: Any) -> Any:
-        if (arguments := closed.jaxpr.invars) and arguments[-1] in _parts:
+        if (arguments := closed.jaxpr.invars) and arguments[-1] in _inner_jaxprs:
             trace = Trace(None, "jit", may_run_user_code=False, jaxpr=closed, runs_user_code=True)
             for observer in _current_observers():
                 observer.begin(trace)

@@ -13,10 +13,12 @@ from jreshape._internals import builders
 from jreshape._internals.flax_models import HOOKS
 from tests.support import run_python
 
-# Each name is removed in turn, and jreshape is then imported afresh.
+# Each name is removed in turn, and the checks are then imported afresh.
 REMOVALS = """
 import contextlib, io, json, pkgutil, sys
-import jax, numpy as np
+import jax, numpy as np, jreshape as jrs
+
+layer = set(sys.modules)
 
 def outcome(call):
     try:
@@ -36,9 +38,13 @@ for path in sys.argv[1:]:
     owner, name = pkgutil.resolve_name(path.partition(" ")[0]), path.partition(" ")[2]
     kept = getattr(owner, name)
     delattr(owner, name)
-    for module in [module for module in sys.modules if module.startswith("jreshape")]:
-        del sys.modules[module]
-    import jreshape as jrs
+    for module in set(sys.modules) - layer:
+        if module.startswith("jreshape"):
+            parent, _, child = module.rpartition(".")
+            vars(sys.modules.get(parent, jrs)).pop(child, None)
+            del sys.modules[module]
+    for check in ("audit", "named", "check_flow"):
+        vars(jrs).pop(check, None)
     exec("from jreshape import *", {})
     outcomes[name] = {
         "audit": outcome(lambda: jrs.audit(jax.lax.neg, x)),

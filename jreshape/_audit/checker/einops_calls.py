@@ -13,32 +13,36 @@ from ..._core.provenance import Factor, FactoredShape, NamedArrays
 from ..._internals.calls import variables_of
 
 
-class _Use(NamedTuple):
+class _EinopsCall(NamedTuple):
+    """The pattern lists the axes of each operand, and then those of each result."""
+
     pattern: str
     operands: list[Any]
     results: list[Any]
     sizes: Mapping[str, Any] = MappingProxyType({})
 
 
-def _pack(pattern: str, operands: Any, results: Any) -> _Use:
-    """One pattern holds for all the arrays."""
+def _pack(pattern: str, operands: Any, results: Any) -> _EinopsCall:
+    """`pack` and `unpack` have one pattern for all their arrays."""
     sides = (", ".join([pattern.replace("*", "...")] * len(x)) for x in (operands, results))
-    return _Use(" -> ".join(sides), [*operands], [*results])
+    return _EinopsCall(" -> ".join(sides), [*operands], [*results])
 
 
-# Each takes the frame's variables and its result. `rearrange` and `repeat` call `reduce`.
-_READERS: dict[str, Callable[[Any, Any], _Use]] = {
-    "reduce": lambda v, y: _Use(v["pattern"], [v["tensor"]], [y], v["axes_lengths"]),
-    "einsum": lambda v, y: _Use(v["tensors_and_pattern"][-1], [*v["tensors"]], [y]),
-    "parse_shape": lambda v, y: _Use(v["pattern"], [v["x"]], []),
+# Each takes the call's variables `v` and result `y`. `rearrange` and `repeat` call `reduce`.
+_READERS: dict[str, Callable[[Any, Any], _EinopsCall]] = {
+    "reduce": lambda v, y: _EinopsCall(v["pattern"], [v["tensor"]], [y], v["axes_lengths"]),
+    "einsum": lambda v, y: _EinopsCall(v["tensors_and_pattern"][-1], [*v["tensors"]], [y]),
+    "parse_shape": lambda v, y: _EinopsCall(v["pattern"], [v["x"]], []),
     "pack": lambda v, y: _pack(v["pattern"], v["tensors"], y[:1]),
     "unpack": lambda v, y: _pack(v["pattern"], [v["tensor"]], y),
-    "EinMix.__call__": lambda v, y: (  # Its groups are run by the layers below.
-        _Use("", [], []) if "(" in v["self"].pattern else _Use(v["self"].pattern, [v["input"]], [y])
+    "EinMix.__call__": lambda v, y: (  # With groups, it calls `Rearrange` layers.
+        _EinopsCall("", [], [])
+        if "(" in v["self"].pattern
+        else _EinopsCall(v["self"].pattern, [v["input"]], [y])
     ),
     **dict.fromkeys(
         ("RearrangeMixin._apply_recipe", "ReduceMixin._apply_recipe"),
-        lambda v, y: _Use(v["self"].pattern, [v["x"]], [y], v["self"].axes_lengths),
+        lambda v, y: _EinopsCall(v["self"].pattern, [v["x"]], [y], v["self"].axes_lengths),
     ),
 }
 
@@ -70,7 +74,7 @@ def _factored(pattern: str, shapes: tuple[Sizes, ...], given: NamedSizes) -> lis
         if not factored or any(axis.is_ellipsis for axis in side):
             rank = ellipsis_rank(text, side, shape, "the array")
         side = expand_ellipsis(side, rank)
-        # Only a group needs sizes from elsewhere. In einsum and pack a name may have two.
+        # Only a group needs sizes from other arrays. In einsum and pack, a name may have two sizes.
         has_groups = any(len(axis.tokens) > 1 for axis in side)
         known = tuple(x for x in sizes.items() if has_groups and not x[0].startswith("@"))
         sizes |= bind(text, {"the array": (side, shape)}, known)

@@ -1,4 +1,8 @@
-"""Recording what is stated while JAX traces. It leaves nothing in the program."""
+"""Recording the axis names that a program states while JAX traces it, without changing the program.
+
+jreshape's verbs report their own patterns. jaxtyping's annotations and einops' patterns are read
+from the frames of the calls, through a hook on Python calls.
+"""
 
 import inspect
 import warnings
@@ -28,8 +32,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _generation = 0
 
 
-class _Entry(NamedTuple):
-    """How a function was called that may have annotations."""
+class _CallStart(NamedTuple):
+    """The start of a call. Its annotations can be read only once it has returned."""
 
     builder: Any
     arguments: dict[str, Any]
@@ -46,18 +50,18 @@ class Recording:
     def __init__(self, audited: CodeType | None) -> None:
         self.obstacle = ""
         self._jaxprs: list[StatedJaxpr] = []
-        self._fault: Exception | None = None
+        self._error: Exception | None = None
         self._audited = audited
         self._cuts: dict[Any, Cuts] = {}  # by the builder of their jaxpr
         self._calls: dict[Any, dict[FrameType | None, Call]] = {}  # by the builder of their jaxpr
-        self._entries: dict[FrameType, _Entry] = {}
-        self._returned: list[tuple[FrameType, _Entry, Any, Site]] = []
+        self._starts: dict[FrameType, _CallStart] = {}
+        self._returned: list[tuple[FrameType, _CallStart, Any, Site]] = []
 
     @property
     def jaxprs(self) -> list[StatedJaxpr]:
         """Innermost first. An error in the recording is raised here, outside the user's code."""
-        if self._fault is not None:
-            raise self._fault
+        if self._error is not None:
+            raise self._error
         return self._jaxprs
 
     def statements(self) -> list[NameStatement]:
@@ -75,7 +79,7 @@ class Recording:
     def called(self, frame: FrameType) -> None:
         if frame.f_code is builders.BIND and not whole_slices.has_cuts():
             return
-        with self._faults_kept():
+        with self._deferring_errors():
             while self._returned:
                 self._read_signature(*self._returned.pop())
             builder = builders.current_builder()
@@ -84,12 +88,12 @@ class Recording:
             elif builder is not None and not _is_intermediary(frame):
                 call = Call(builders.equation_count(builder), is_audited=self._is_audited(frame))
                 self._calls.setdefault(builder, {})[frame] = call
-                self._entries[frame] = _Entry(builder, calls.variables_of(frame), caller())
+                self._starts[frame] = _CallStart(builder, calls.variables_of(frame), caller())
 
     def returned(self, frame: FrameType, result: Any) -> None:
         if frame.f_code is builders.BIND:
             return
-        with self._faults_kept():
+        with self._deferring_errors():
             if frame.f_code is builders.END_OF_TRACE:
                 self._end_trace(builders.ending_builder(frame), result)
             elif resizing.may_resize(frame):
@@ -97,12 +101,12 @@ class Recording:
                     shape, axes = resizing.axes_left_whole(frame, result)
                     self._add_cuts({shape: axes} if axes else {})
             elif einops_calls.states_names(frame):
-                if result is not None:  # A profile hook reports an exception so.
+                if result is not None:  # A profile hook gets None if the call raised.
                     self.state(*einops_calls.names_in(frame, result), is_einops=True)
             elif call := self._calls.get(builder := builders.current_builder(), {}).get(frame):
                 call.stop = builders.equation_count(builder)
-                if entry := self._entries.pop(frame, None):
-                    self._returned.append((frame, entry, result, caller()))
+                if start := self._starts.pop(frame, None):
+                    self._returned.append((frame, start, result, caller()))
 
     def state(
         self, operands: NamedArrays, results: NamedArrays | None, *, is_einops: bool = False
@@ -136,19 +140,20 @@ class Recording:
         return None
 
     def _is_audited(self, frame: FrameType) -> bool:
+        """Whether it is the outermost call of the function that `audit` was given."""
         if frame.f_code is not self._audited:
             return False
         return all(outer.f_code is not self._audited for outer, _ in walk_stack(frame.f_back))
 
-    def _read_signature(self, frame: FrameType, entry: _Entry, result: Any, end: Site) -> None:
-        function, found = calls.function_of(frame), self._calls[entry.builder]
+    def _read_signature(self, frame: FrameType, start: _CallStart, result: Any, end: Site) -> None:
+        function, found = calls.function_of(frame), self._calls[start.builder]
         call = found[frame]
-        if function and _has_borrowed_signature(function):
+        if function and _is_wrapper(function):
             function = None
-        if function and (options := shapes_in(function, entry.arguments)):
-            given, results, misfits = signature_arrays(options, entry.arguments, result)
+        if function and (options := shapes_in(function, start.arguments)):
+            given, results, misfits = signature_arrays(options, start.arguments, result)
             call.statements = [
-                NameStatement(Kind.PARAMETERS, _terms(given), [], call.start or 0, entry.site),
+                NameStatement(Kind.PARAMETERS, _terms(given), [], call.start or 0, start.site),
                 *call.statements,
                 NameStatement(Kind.RETURN, _terms(results), [], call.stop or 0, end, misfits),
             ]
@@ -162,9 +167,10 @@ class Recording:
             del found[frame]
 
     def _end_trace(self, builder: Any, result: Any) -> None:
+        """Store the finished jaxpr, with each stated tracer replaced by its variable."""
         stating = [call for call in self._calls.pop(builder, {}).values() if call.statements]
         # A call that raised has not returned, and its frame would keep its tracers alive.
-        self._entries = {x: y for x, y in self._entries.items() if y.builder is not builder}
+        self._starts = {x: y for x, y in self._starts.items() if y.builder is not builder}
         cuts = self._cuts.pop(builder, {})
         if builders.is_checking_leaks():
             self.obstacle = "JAX is checking for leaked tracers"
@@ -186,22 +192,20 @@ class Recording:
         self._jaxprs.append(StatedJaxpr(closed, stating))
 
     @contextmanager
-    def _faults_kept(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
+        """An error in a hook would surface in the user's function, so it is raised later."""
         try:
             yield
-        except Exception as fault:
-            self._fault = self._fault or fault  # Later ones may only follow from the first.
+        except Exception as error:
+            self._error = self._error or error  # Later ones may only follow from the first.
 
     def release_frames(self) -> None:
-        self._calls, self._entries, self._returned, self._cuts = {}, {}, [], {}
+        self._calls, self._starts, self._returned, self._cuts = {}, {}, [], {}
 
 
 @contextmanager
 def recording(audited: Any = None) -> Iterator[Recording]:
-    """Record the names that this thread states.
-
-    `audited` is what `audit` was given, if any.
-    """
+    """Record the names that this thread states. `audited` is the function given to `audit`."""
     recorded = Recording(_code_of(audited))
     provenance.listeners.append(_state)
     try:
@@ -223,12 +227,12 @@ def names_unchecked(obstacle: str) -> str:
 
 
 def cache_key() -> str:
-    """A part of JAX's cache keys under the audit, which so shares no trace with a real run."""
+    """The audit adds this to JAX's cache keys, so that it shares no trace with a real run."""
     return f"audit {_generation}"
 
 
 def forget_traces() -> None:
-    """Have the next audit trace everything anew. A jaxpr from a cache comes with no statements."""
+    """Make the next audit trace everything again, since a cached jaxpr states no names."""
     global _generation
     _generation += 1
 
@@ -239,6 +243,7 @@ def _state(operands: NamedArrays, results: NamedArrays | None) -> None:
 
 
 def _terms(arrays: NamedArrays) -> list[Term]:
+    """The arrays as the jaxpr has them, outside any `grad` or `vmap`. Scalars are left out."""
     terms = []
     for array, factors in arrays:
         if isinstance(array, jax.Array | np.ndarray) and 0 < array.ndim == len(factors):
@@ -248,13 +253,13 @@ def _terms(arrays: NamedArrays) -> list[Term]:
 
 
 def _is_intermediary(frame: FrameType) -> bool:
-    """Whether the frame only acts for its caller: Python's, JAX's, or a comprehension."""
+    """Whether the frame only acts for its caller, as JAX's functions and a comprehension do."""
     code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
     is_library = package in _LIBRARIES or package_of(code.co_filename) is None
     return is_library or code.co_name in _COMPREHENSIONS
 
 
-def _has_borrowed_signature(function: FunctionType) -> bool:
+def _is_wrapper(function: FunctionType) -> bool:
     """Whether it is a decorator's wrapper, or a stub that jaxtyping made for its own checks."""
     is_stub = "__name__" not in function.__globals__ and function.__module__ is not None
     return is_stub or "__wrapped__" in vars(function)

@@ -33,14 +33,14 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, cache_key: str = "audi
     entries, structure, parameters = _flattened(((receiver,), args, kwargs))
     check_sizes(leaf for _, leaf in entries if isinstance(leaf, Named))
     leaves = [leaf.array if isinstance(leaf, Named) else leaf for _, leaf in entries]
-    kept = []  # What the call leaves in its arguments and its result must outlive it.
+    kept = []  # Tracers that `fn` stores in its arguments or its result must stay alive.
 
     def call(*tracers: Any) -> list[Any]:
         supply = iter(tracers)
         given = jax.tree.unflatten(structure, (next(supply) if is_array(x) else x for x in leaves))
         (model,), args, kwargs = given
         function: Any = MethodType(method, model) if method else model
-        if hasattr(function, "init_with_output") and function.scope is None:
+        if hasattr(function, "init_with_output") and function.scope is None:  # unbound Linen
             function = partial(_apply_linen, function)
         result = function(*args, **kwargs)
         kept.append((given, result))
@@ -85,10 +85,10 @@ def as_audit() -> Iterator[None]:
 def _apply_linen(
     module: Any, *args: Any, rngs: Any = None, mutable: Any = True, **kwargs: Any
 ) -> Any:
-    """A Linen module holds no variables, so it is applied to stand-ins of the right shapes."""
+    """A Linen module holds no variables, so it is applied to placeholders of the right shapes."""
     key = jax.random.key(0)
     shapes = jax.eval_shape(lambda: module.init(key, *args, **kwargs))
-    # Behind the barrier they count as weights whose values are unknown, and not as zeros.
+    # The barrier makes the audit treat them as unknown weights, and not as zeros.
     variables = jax.tree.map(lambda x: jax.lax.optimization_barrier(jnp.zeros_like(x)), shapes)
     rngs = key if rngs is None else rngs
     return module.apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)

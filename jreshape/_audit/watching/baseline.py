@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
     code: str
 
     def unformatted(self) -> "_Entry":
-        """Without what a formatter may change."""
+        """The entry without the spaces, commas, quotes and brackets that a formatter may change."""
         return self._replace(code=re.sub(r"""[\s,()"']""", "", self.code))
 
 
