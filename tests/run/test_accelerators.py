@@ -120,7 +120,9 @@ def test_no_verb_or_layer_is_left_out():
 
 @pytest.mark.parametrize("name", EVERYTHING)
 def test_a_tpu_gets_no_other_platforms_fast_path(name):
-    function, *arguments = h100.value_and_gradient(EVERYTHING[name], X)
+    function, *arguments = EVERYTHING[name], X
+    if name not in LAYERS:  # a layer's gradient is that of its verb
+        function, *arguments = h100.value_and_gradient(function, X)
     text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
     assert BARRIER not in text and not {"popcnt", "optimization_barrier"} & set(operations(text))
 

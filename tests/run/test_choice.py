@@ -1,7 +1,9 @@
 """Which fast path each call gets on each platform, read off the program that it emits."""
 
+import gc
 import re
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jreshape as jrs
 from jreshape._run.extrema import CPU_LOSES_NAN
 from jreshape._run.fast import choice, pooling
-from jreshape._run.fast.transposes import XLA_USES_TILES
+from jreshape._run.fast.transposes import XLA_USES_TILES, Transposition, transpose_for_cpu
 from jreshape._run.on_jax import run_operations
 from jreshape._run.runner import Runner
 from tests.run.support import BARRIER, gradient, lowered, operations
@@ -43,42 +45,23 @@ def with_gradient(function):
     return lambda x: (function(x), gradient(function)(x))
 
 
-@pytest.mark.parametrize(
-    ("shape", "pattern", "sizes", "in_jit", "eagerly"),
-    [
-        ((4, 64, 80, 3), PATCHES, {"p": 16, "q": 16}, "barrier", "barrier"),
-        ((4, 64, 80, 3), PATCHES, {"p": 4, "q": 4}, "reversed", "barrier"),
-        ((4, 64, 80, 4), PATCHES, {"p": 4, "q": 4}, "plain", "plain"),
-        (
-            (97, 64, 16, 20),
-            "b c (h p) (w q) -> b (h w) (c p q)",
-            {"p": 2, "q": 2},
-            "plain",
-            "plain",
-        ),
-        (
-            (9, 3, 56, 70),
-            "b c (h p) (w q) -> b (h w) (c p q)",
-            {"p": 7, "q": 7},
-            "barrier",
-            "barrier",
-        ),
-        ((6, 12, 500, 64), "b h t d -> b t (h d)", {}, "plain", "plain"),
-        ((6, 12, 500, 40), "b h t d -> b t (h d)", {}, "plain", "plain"),
-        ((1, 500, 480), "b t (h d) -> b h t d", {"h": 12}, "reversed", "reversed"),
-        ((8, 20, 20, 96), "b h w (g c) -> b h w (c g)", {"g": 4}, "plain", "plain"),
-        ((8, 20, 20, 54), "b h w (g c) -> b h w (c g)", {"g": 2}, "reversed", "reversed"),
-        ((8, 20, 20, 144), "b h w (g c) -> b h w (c g)", {"g": 3}, "barrier", "barrier"),
-        ((8, 20, 20, 96), "b h w (g c) -> b h w (c g)", {"g": 3}, "plain", "barrier"),
-        ((8, 40, 40, 3), "b h w c -> b c h w", {}, "plain", "plain"),
-    ],
-)
-def test_moves(one_device, shape, pattern, sizes, in_jit, eagerly):
-    plan = jrs.plan.rearrange(shape, pattern, **sizes)
-    for function, path in ((plan, in_jit), (plan._runner._compiled, eagerly)):
-        text = lowered(function, shape)
-        assert (BARRIER in text) == (path == "barrier")
-        assert operations(text).count("reverse") == 2 * (XLA_USES_TILES and path != "plain")
+def test_a_transposition_is_rewritten_to_an_equal_one_at_any_size():
+    """The rules read real sizes here. NumPy carries out what they choose, so nothing compiles."""
+    random, seen = np.random.default_rng(0), set()
+    for _ in range(300):
+        shape = tuple(random.choice([2, 3, 7, 8, 14, 50], 4).tolist())
+        axes, cut = tuple(random.permutation(4).tolist()), random.integers(4)
+        expected = (x := np.arange(prod(shape)).reshape(shape)).transpose(axes)
+        expected = expected.reshape(*expected.shape[:cut], -1)
+        plain, itemsize = Transposition(shape, axes, expected.shape), random.choice([1, 2, 4])
+        in_jit, standalone = (transpose_for_cpu(plain, it, itemsize) or plain for it in (0, 1))
+        for path in (in_jit, standalone):
+            found = x.reshape(path.split).transpose(path.axes).reshape(path.shape)
+            assert np.array_equal(found, expected)
+        seen.add((in_jit.has_barrier, standalone.has_barrier, standalone.is_reversed))
+    # A barrier costs a standalone program no fusion, so it has one wherever `jit` does, and more.
+    assert {case[:2] for case in seen} == {(False, False), (False, True), (True, True)}
+    assert ((False, False, True) in seen) == XLA_USES_TILES
 
 
 @pytest.mark.parametrize(
@@ -86,6 +69,7 @@ def test_moves(one_device, shape, pattern, sizes, in_jit, eagerly):
     [
         jrs.plan.rearrange((1, 56, 84, 3), PATCHES, p=14, q=14),
         jrs.plan.rearrange((8, 30, 30, 32), "b h w c -> b c h w"),
+        jrs.plan.rearrange((6, 12, 500, 64), "b h t d -> b t (h d)"),
         jrs.plan.reduce((4096, 9), "a b -> a", "max"),
         jrs.plan.reduce((8, 10, 15, 20), "b (h 5) (w 5) (d 5) -> b h w d", "max"),
         jrs.plan.reduce(IMAGES, POOL, "prod", p=2, q=2),
@@ -96,6 +80,7 @@ def test_moves(one_device, shape, pattern, sizes, in_jit, eagerly):
     ids=[
         "small",
         "two long axes change places",
+        "attention's heads are merged",
         "a long factor",
         "a large group",
         "a product",
@@ -120,19 +105,23 @@ def test_with_tiles_there_is_no_barrier_where_it_may_lose(one_device):
         assert (BARRIER in lowered(plan, plan.input_shape, dtype)) != XLA_USES_TILES
 
 
-def test_no_fast_path_keeps_a_tracer():
-    """In a process of its own, since the check searches the whole heap again and again."""
-    script = """
-import jax
-from jreshape._run import platforms
-from tests.run.test_choice import EACH_FAST_PATH, IMAGES, with_gradient
-platforms._cpu_devices = lambda: 1
-with jax.checking_leaks():
-    for plan in EACH_FAST_PATH.values():
-        traced = jax.jit(with_gradient(plan)).trace(jax.ShapeDtypeStruct(IMAGES, "float32"))
-        print("platform_index" in str(traced.jaxpr))
-"""
-    assert run_python("-c", script, cwd=ROOT).split() == ["True"] * len(EACH_FAST_PATH)
+def test_an_eager_call_has_a_barrier_where_jit_would_lose_a_fusion_by_it(one_device):
+    plan = jrs.plan.rearrange((4, 64, 80, 3), PATCHES, p=4, q=4)
+    in_jit, eager = (lowered(f, plan.input_shape) for f in (plan, plan._runner._compiled))
+    assert BARRIER in eager and BARRIER not in in_jit
+    assert operations(in_jit).count("reverse") == 2 * XLA_USES_TILES
+
+
+def test_no_fast_path_keeps_a_tracer(one_device):
+    gc.freeze()  # or the check would search the whole heap again and again
+    try:
+        with jax.checking_leaks():
+            for plan in EACH_FAST_PATH.values():
+                function = with_gradient(Runner(plan._program))
+                traced = jax.jit(function).trace(jax.ShapeDtypeStruct(IMAGES, "float32"))
+                assert "platform_index" in str(traced.jaxpr)
+    finally:
+        gc.unfreeze()
 
 
 def test_a_row_of_bytes_must_be_longer_to_get_a_barrier(one_device):
@@ -162,8 +151,10 @@ def test_a_barrier_survives_in_the_compiled_program_and_copies_nothing(one_devic
     assert compiled.memory_analysis().temp_size_in_bytes == 0
 
 
-@pytest.mark.parametrize("reduction", ["max", "min", "sum", "mean"])
-@pytest.mark.parametrize(("p", "q", "channels"), [(2, 2, 3), (8, 8, 15)])
+@pytest.mark.parametrize(
+    ("reduction", "p", "q", "channels"),
+    [("max", 2, 2, 3), ("min", 8, 8, 15), ("sum", 8, 8, 15), ("mean", 2, 2, 3)],
+)
 def test_short_factors_are_reduced_by_slices(one_device, reduction, p, q, channels):
     text = lowered(lambda x: jrs.reduce(x, POOL, reduction, p=p, q=q), (4, 64, 80, channels))
     assert operations(text).count("slice") == p + q
@@ -202,10 +193,11 @@ def test_windows_are_gathered_whole_and_added_back_in_blocks(one_device, size, s
     plan = jrs.plan.windows((8, 4080), size, stride=stride)
     assert f"slice_sizes = array<i64: 8, {size}>" in lowered(plan, plan.input_shape)
     for function, shape in ((gradient(plan), plan.input_shape), (plan.backward, plan.output_shape)):
-        text = lowered(function, shape)
+        traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, "float32"))
+        text, cuda = (traced.lower(lowering_platforms=(it,)).as_text() for it in ("cpu", "cuda"))
         assert ("scatter" in operations(text)) == (blocks == 0)
         assert (BARRIER in text) == (blocks > 0)
-        assert "scatter" not in operations(lowered(function, shape, platform="cuda"))
+        assert "scatter" not in operations(cuda)
 
 
 @each_fast_path
@@ -253,10 +245,20 @@ def test_the_cpu_has_fast_paths_only_where_nothing_can_be_sharded(plan, request)
         assert BARRIER not in lowered(with_gradient(plan), IMAGES)
 
 
-@each_fast_path
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "manual"])
-def test_the_gpus_fast_paths_run_on_a_mesh_with_no_collective(plan, kind):
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("tiles", AxisType.Explicit),
+        ("tiles", "manual"),
+        ("pooling", AxisType.Auto),
+        ("pooling", AxisType.Explicit),
+        ("windows", AxisType.Explicit),
+        ("windows", "manual"),
+    ],
+)
+def test_the_gpus_fast_paths_run_on_a_mesh_with_no_collective(name, kind):
     """They run on the CPU here, and XLA partitions a program in the same way for both."""
+    plan = EACH_FAST_PATH[name]
     mesh = jax.make_mesh(
         (2,), ("x",), axis_types=(AxisType.Explicit if kind == "manual" else kind,)
     )
@@ -290,6 +292,13 @@ def test_an_axis_that_may_be_sharded_is_not_sliced_on_a_gpu(kind):
     assert "popcnt" not in whole and "popcnt" in pooled
 
 
+def test_an_out_sharding_keeps_the_plain_path_on_the_cpu(one_device):
+    mesh = jax.make_mesh((1,), ("x",), (AxisType.Auto,))
+    whole = NamedSharding(mesh, P())
+    plan = jrs.plan.rearrange(IMAGES, PATCHES, p=14, q=14, out_sharding=whole)
+    assert BARRIER not in lowered(plan, IMAGES)
+
+
 def test_symbolic_sizes_keep_the_plain_path(one_device):
     shape = jax.export.symbolic_shape("b, 128, 128, 3")
     function = jax.jit(lambda x: jrs.reduce(x, POOL, "max", p=2, q=2))
@@ -317,3 +326,8 @@ jax.config.update("jax_num_cpu_devices", 2)  # which raises if a backend has sta
 print(traced.lower().as_text())
 """
     assert BARRIER in run_python("-c", code)
+
+
+def test_only_the_runner_imports_the_fast_paths():
+    files = (ROOT / "jreshape" / "_run").glob("*.py")
+    assert [f.name for f in files if "from .fast" in f.read_text("utf-8")] == ["runner.py"]

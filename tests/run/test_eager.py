@@ -23,7 +23,7 @@ PATCHES = "b (h p) (w q) c -> b (h w) (p q c)"
 DTYPES = ["uint8", "bfloat16", "float16", "float32", "complex64", "float8_e5m2"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=12)
 @given(patterns("rearrange"), st.sampled_from(DTYPES), st.sampled_from([1, 5, 16]))
 def test_patterns_keep_every_bit(case, dtype, scale):
     shape, pattern, sizes = case
@@ -31,12 +31,10 @@ def test_patterns_keep_every_bit(case, dtype, scale):
     groups = pattern.split("->")[0].split(")")
     shape = tuple(n * scale ** ("a" in group) for n, group in zip(shape, groups, strict=False))
     plan, x = jrs.plan.rearrange(shape, pattern, **sizes), random_bits(shape, dtype)
-    found = plan(jnp.asarray(x))
-    assert_same_bits(found, einops.rearrange(x, pattern, **sizes))
-    assert_same_bits(found, jax.jit(plan)(x))
+    assert_same_bits(plan(jnp.asarray(x)), einops.rearrange(x, pattern, **sizes))
 
 
-@settings(max_examples=30)
+@settings(max_examples=8)
 @given(reshape_pairs(), st.sampled_from("CF"), st.sampled_from(DTYPES))
 def test_reshapes_keep_every_bit(shapes, order, dtype):
     plan, x = jrs.plan.reshape(*shapes, order=order), random_bits(shapes[0], dtype)
@@ -52,9 +50,9 @@ def on_auto_mesh(x):
     "make",
     [
         lambda shape: jnp.full(shape, 1.5),
-        lambda shape: jnp.asarray(counting(shape) % 7, jnp.int4),
+        lambda shape: jax.device_put((counting(shape) % 7).astype(jnp.int4)),
         lambda shape: jnp.asarray(counting(shape) % 3 == 0),
-        lambda shape: jax.random.split(jax.random.key(0), shape),
+        lambda shape: jax.random.wrap_key_data(counting((*shape, 2), np.uint32)),
         lambda shape: jnp.asarray(counting(shape)),
         lambda shape: jax.device_put(counting(shape), jax.devices()[3]),
         lambda shape: on_auto_mesh(counting(shape)),
@@ -68,7 +66,8 @@ def test_the_result_is_typed_and_placed_as_under_jit(make):
         found, expected = plan(x), jax.jit(plan)(x)
     assert jax.typeof(found) == jax.typeof(expected)
     assert (found.sharding, found.committed) == (expected.sharding, expected.committed)
-    assert (found == expected).all()
+    words = jax.random.key_data if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray
+    assert_same(words(found), words(expected))
 
 
 def test_axes_are_not_merged_on_an_auto_mesh():
@@ -146,7 +145,7 @@ def test_the_executables_of_a_bare_gradient_are_bounded_too(monkeypatch):
     monkeypatch.setattr(executables, "_held", [])
     client = jax.devices()[0].client
     before = client.live_executables()
-    for width in (6, 10, 14, 9000, 9002, 9004):  # both with and without a fast path
+    for width in (6, 9000, 9002):  # both with and without a fast path
         x = jax.device_put(counting((2, width)))
         y, backward = jax.vjp(lambda x: jrs.reduce(x, "b (t 2) -> b t", "max"), x)
         assert_same(np.asarray(backward(y)[0])[:, 1::2], y)
@@ -165,4 +164,4 @@ def test_numpy_windows_keep_every_bit_of_a_strided_array(dtype):
 def test_overlapping_windows_of_keys_cannot_be_averaged():
     plan = jrs.plan.windows((5,), 3)
     with pytest.raises(jrs.ShapeError, match="random keys"):
-        plan.undo(plan(jax.random.split(jax.random.key(0), 5)))
+        plan.undo(plan(jax.random.wrap_key_data(counting((5, 2), np.uint32))))

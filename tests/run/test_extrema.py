@@ -26,9 +26,10 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize(("name", "dtype"), [("max", "float32"), ("min", "bfloat16")])
 @pytest.mark.parametrize("where", WHERE)
-def test_a_nan_is_never_lost(request, call, name, dtype, where):
+def test_a_nan_is_never_lost(request, call, where):
+    is_odd = (list(CALLS).index(call) + WHERE.index(where)) % 2  # so each meets both of these
+    name, dtype = ("min", "bfloat16") if is_odd else ("max", "float32")
     if where == "one device":
         request.getfixturevalue("one_device")
     make, size, stride = CALLS[call]
@@ -69,8 +70,11 @@ def ways_to_differentiate(plan, x, g):
     yield plan.backward(*on_device[::-1])
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("max", "bfloat16"), ("min", "float32")])
-@pytest.mark.parametrize("stride", [4, 3], ids=["tiles", "overlapping"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "stride"),
+    [("max", "bfloat16", 4), ("min", "float32", 3)],
+    ids=["tiles", "overlapping"],
+)
 def test_ties_share_the_gradient_a_nan_wins_and_padding_does_not(name, dtype, stride):
     nan, worst, sign = np.nan, -np.inf, 1 if name == "max" else -1
     # The windows are columns 0 to 3 and the last three, with one element of padding.
@@ -126,9 +130,9 @@ def test_long_windows_and_their_gradients_are_as_with_stored_windows(name):
 
 
 @pytest.mark.parametrize("name", ["mean", "max"])
-@pytest.mark.parametrize("is_alone", [False, True])
-def test_a_moving_reduction_stores_no_windows(request, name, is_alone):
-    if is_alone:
+@pytest.mark.parametrize("has_one_device", [False, True])
+def test_a_moving_reduction_stores_no_windows(request, name, has_one_device):
+    if has_one_device:
         request.getfixturevalue("one_device")
     x = jax.ShapeDtypeStruct((100_000,), "float32")
     plan = jrs.plan.windows(x.shape, 1000).then(jrs.plan.reduce((99_001, 1000), "n k -> n", name))

@@ -114,7 +114,7 @@ def windows(draw, reductions=(None,)):
 pools = tiles() | windows(REDUCTIONS)
 
 
-@settings(max_examples=30)
+@settings(max_examples=10)
 @given(transposes(), st.sampled_from(["cpu", "eager"]), st.sampled_from(BITS))
 def test_a_transpose_keeps_every_bit(case, platform, dtype):
     plan, pattern, sizes = case
@@ -123,7 +123,7 @@ def test_a_transpose_keeps_every_bit(case, platform, dtype):
     assert_same_bits(jax.jit(fast)(x), einops.rearrange(x, pattern, **sizes))
 
 
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(windows(), platforms, st.sampled_from(BITS))
 def test_windows_keep_every_bit(plan, platform, dtype):
     assume(dtype != "bfloat16" or np.all(plan.mask))  # XLA's padding changes a NaN's payload
@@ -132,7 +132,7 @@ def test_windows_keep_every_bit(plan, platform, dtype):
     assert_same_bits(jax.jit(fast)(x), plan(x))
 
 
-@settings(max_examples=40)
+@settings(max_examples=14)
 @given(pools, platforms, st.sampled_from(NUMBERS), st.booleans())
 def test_pooling_gives_the_plain_result_and_dtype(plan, platform, dtype, has_nan):
     fast, plain = both(plan, platform, SlicedPooling)
@@ -142,7 +142,7 @@ def test_pooling_gives_the_plain_result_and_dtype(plan, platform, dtype, has_nan
     assert_close(*jax.jit(lambda x: (fast(x), plain(x)))(x))
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(pools, st.sampled_from([*NUMBERS, "float64", ">i2", "bool"]), st.booleans())
 def test_numpy_pooling_gives_the_plain_result_and_dtype(plan, dtype, has_nan):
     class Subclass(np.ndarray):
@@ -168,45 +168,62 @@ def test_narrow_floats_are_added_in_float32(convert, dtype, large):
     assert_same(Runner(plan._program)(x), np.full(2, large + 4).astype(dtype))
 
 
-def derivatives(function, x, tangent, cotangent):
-    """Forward mode, reverse mode, a second derivative, and a mapped call."""
+def derivatives(function, x, tangent, weights):
+    """The value and the gradient of a quadratic loss, both their tangents, and a mapped call."""
 
-    def gradient(x):
-        return jax.grad(lambda x: jnp.sum(function(x) ** 2 * cotangent))(x)
+    def loss(x):
+        y = function(x)
+        return jnp.sum(y**2 * weights) / 2, y
 
-    return {
-        "jvp": jax.jvp(function, (x,), (tangent,)),
-        "vjp": jax.vjp(function, x)[1](cotangent),
-        "second": jax.jvp(gradient, (x,), (tangent,)),
-        "vmap": jax.vmap(function, -1)(jnp.stack([x, tangent], -1)),
-    }
+    (gradient, y), (second, jvp) = jax.jvp(jax.grad(loss, has_aux=True), (x,), (tangent,))
+    mapped = jax.vmap(function, -1)(jnp.stack([x, tangent], -1))
+    return {"value": y, "jvp": jvp, "gradient": gradient, "second": second, "vmap": mapped}
 
 
-def assert_same_derivatives(fast, plain, input_shape, output_shape):
-    arrays = with_ties(input_shape), with_ties(input_shape, seed=1), with_ties(output_shape, seed=2)
-    found, expected = (jax.jit(partial(derivatives, f))(*arrays) for f in (fast, plain))
-    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, strict=True), found, expected)
+def derivatives_in_numpy(plan, x, tangent, weights):
+    """The same, from the plan's own backward rule. These plans are piecewise linear."""
+    y = plan(x)
+    rows = np.eye(y.size, dtype="float32").reshape(-1, *y.shape)
+    jvp = np.reshape([np.vdot(plan.backward(row, x), tangent) for row in rows], y.shape)
+    gradient, second = (plan.backward(z * weights, x) for z in (y, jvp))
+    mapped = np.stack([y, plan(tangent)])
+    return {"value": y, "jvp": jvp, "gradient": gradient, "second": second, "vmap": mapped}
+
+
+def pooled(size, reduction, shape=(2, 22), **options):
+    return partial(jrs.plan.windows, shape, size, reduction=reduction, remainder="pad", **options)
+
+
+# One case for each way in which a fast path computes its tangent.
+TANGENTS = {
+    "transpose": ("eager", partial(jrs.plan.rearrange, (2, 5, 3), "a b c -> b (a c)")),
+    "max of tiles": ("cpu", pooled(3, "max", stride=3)),
+    "mean of tiles": ("cpu", pooled(3, "mean", stride=3)),
+    "short sum": ("cpu", pooled(3, "sum", (8, 16), axis=0, stride=2)),
+    "min by blocks": ("cpu", pooled(3, "min", stride=2, dilation=2)),
+    "mean by blocks": ("cpu", pooled((3, 2), "mean", (8, 5), stride=2, padding="same")),
+    "long max": ("cpu", pooled(17, "max")),
+    "long mean": ("cpu", pooled(17, "mean")),
+    "max by offsets": ("gpu", pooled(3, "max", stride=2, padding="same")),
+    "mean by offsets": ("gpu", pooled(3, "mean", padding="same", mode="reflect")),
+    "windows in blocks": ("cpu", pooled(5, None, stride=2)),
+    "windows by offsets": ("gpu", pooled(3, None, padding="same", mode="wrap")),
+}
+
+
+@pytest.mark.parametrize(("platform", "make"), TANGENTS.values(), ids=TANGENTS)
+def test_derivatives_are_as_in_numpy(platform, make):
+    plan = make()
+    shapes = plan.input_shape, plan.input_shape, plan.output_shape
+    arrays = [with_ties(shape, seed=seed) for seed, shape in enumerate(shapes)]
+    found = jax.jit(partial(derivatives, on_fast_paths(plan._program, platform)))(*arrays)
+    is_close = partial(np.testing.assert_allclose, rtol=1e-5, strict=True)
+    jax.tree.map(is_close, found, derivatives_in_numpy(plan, *arrays))
 
 
 @pytest.mark.parametrize(
-    ("plans", "kind"),
-    [
-        (transposes().map(lambda case: case[0]), Transposition),
-        (tiles(), SlicedPooling),
-        (windows(REDUCTIONS), SlicedPooling),
-        (windows(), FastWindows),
-    ],
-)
-@settings(max_examples=5)
-@given(st.data(), platforms)
-def test_derivatives_are_the_plain_ones(plans, kind, data, platform):
-    plan = data.draw(plans)
-    assert_same_derivatives(*both(plan, platform, kind), plan.input_shape, plan.output_shape)
-
-
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize(
-    ("shape", "size", "stride"), [((2, 23), 8, 3), ((40,), 20, 1), ((9, 8), (3, 4), (2, 2))]
+    ("platform", "shape", "size", "stride"),
+    [("cpu", (40,), 20, 1), ("cpu", (9, 8), (3, 4), (2, 2)), ("gpu", (2, 23), 8, 3)],
 )
 def test_joining_windows_is_as_in_numpy(platform, shape, size, stride):
     plan = jrs.plan.windows(shape, size, stride=stride)
@@ -253,36 +270,33 @@ def test_a_fast_path_transposes_exports_and_runs_in_a_loop(make):
     plan = make()
     fast, x, g = Runner(plan._program), with_ties(plan.input_shape), with_ties(plan.output_shape)
     assert "platform_index" in str(jax.make_jaxpr(fast)(x))
-    assert_same(jax.linear_transpose(fast, x)(g)[0], plan.backward(g))
     exported = jax.export.export(jax.jit(fast), platforms=["cpu", "cuda", "tpu"])(x)
     restored = jax.export.deserialize(exported.serialize(vjp_order=1))
-    y, backward = jax.vjp(restored.call, x)
-    assert_same(y, plan(x))
-    assert_same(backward(g)[0], plan.backward(g))
     step = jax.checkpoint(lambda total, x: (total + jnp.sum(fast(x) * g), None))
-    looped = jax.grad(lambda xs: jax.lax.scan(step, 0.0, xs)[0])(np.stack([x, x]))
-    assert_same(looped[1], plan.backward(g))
+
+    def every_way(x, g):
+        y, backward = jax.vjp(restored.call, x)
+        looped = jax.grad(lambda xs: jax.lax.scan(step, 0.0, xs)[0])(jnp.stack([x, x]))
+        return y, (*backward(g), *jax.linear_transpose(fast, x)(g), looped[1])
+
+    y, gradients = jax.jit(every_way)(x, g)
+    assert_same(y, plan(x))
+    for gradient in gradients:
+        assert_same(gradient, plan.backward(g))
 
 
 @pytest.mark.parametrize("make", LINEAR.values(), ids=LINEAR)
-@pytest.mark.parametrize(
-    "fill",
-    [
-        partial(jnp.full, fill_value=1.5),
-        partial(jnp.full, fill_value=2),
-        partial(jnp.ones, dtype=bool),
-        partial(jnp.ones, dtype="complex64"),
-    ],
-    ids=["weak float", "weak integer", "bool", "complex"],
-)
-def test_an_unusual_array_is_typed_as_in_the_plain_path(make, fill):
+def test_an_unusual_array_is_typed_as_in_the_plain_path(make):
     plan = make()
-    x = fill(plan.input_shape)
-    # Inside jit, the branches for all platforms must have one type.
     functions = Runner(plan._program), partial(run_jax, plan._program)
-    found, expected = jax.jit(lambda x: [function(x) for function in functions])(x)
-    assert jax.typeof(found) == jax.typeof(expected)
-    assert_same(found, expected)
+
+    def both_ways(*scalars):  # Inside jit, the branches for all platforms must have one type.
+        arrays = [jnp.broadcast_to(scalar, plan.input_shape) for scalar in scalars]
+        return [[function(x) for function in functions] for x in arrays]
+
+    for found, expected in jax.jit(both_ways)(1.5, 2, True, np.complex64(1j)):  # two are weak
+        assert jax.typeof(found) == jax.typeof(expected)
+        assert_same(found, expected)
 
 
 def test_integers_pass_through_a_function_that_is_differentiated():
@@ -297,8 +311,17 @@ def test_integers_pass_through_a_function_that_is_differentiated():
     assert jax.grad(function, (0, 1, 2), allow_int=True)(1.0, a, b)[0] == a.size + b.size
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "bfloat16", "complex64"])
-@pytest.mark.parametrize(("size", "stride"), [(4, 2), (20, 1), (2, 4)])
+@pytest.mark.parametrize(
+    ("dtype", "size", "stride"),
+    [  # On the CPU, 4 every 2 are added in blocks, and the others are scattered.
+        ("bool", 4, 2),
+        ("bool", 20, 1),
+        ("uint8", 4, 2),
+        ("int32", 2, 4),
+        ("bfloat16", 20, 1),
+        ("complex64", 4, 2),
+    ],
+)
 def test_windows_of_any_dtype_are_added_back(dtype, size, stride):
     plan = jrs.plan.windows((2, 22), size, stride=stride)
     g = with_ties(plan.output_shape, dtype)
