@@ -35,8 +35,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Many tests start an interpreter, and each would otherwise compile its imports again.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Many tests start an interpreter, which inherits these settings.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each would compile its imports again
     is_thorough = config.getoption("thorough")
     if not is_thorough:
         os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))

@@ -39,7 +39,7 @@ def run_python(*args, cwd=None, **environment):
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=300,

@@ -3,7 +3,6 @@
 import ast
 import doctest
 import inspect
-import os
 import re
 import runpy
 import shlex
@@ -90,7 +89,6 @@ def test_scripts_print_what_their_page_shows(page, tmp_path):
         done = subprocess.run(
             [sys.executable, *shlex.split(command)[2:]],
             cwd=tmp_path,
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

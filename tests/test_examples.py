@@ -99,14 +99,13 @@ def test_the_ported_vit_gives_the_logits_of_pytorch(monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 @pytest.mark.filterwarnings("default")
-def test_notebooks_run_and_were_saved_with_their_output(path, tmp_path, monkeypatch):
+def test_notebooks_run_and_were_saved_with_their_output(path, tmp_path):
     def kinds(notebook):
         return [
             {output.output_type for output in cell.get("outputs", [])} - {"stream"}
             for cell in notebook.cells
         ]
 
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     notebook = nbformat.read(path, as_version=4)
     saved = kinds(notebook)
     assert any(saved)
