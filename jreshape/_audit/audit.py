@@ -89,10 +89,13 @@ def findings_in(graph: Graph | None, recorded: Recording | None = None) -> list[
 def _without_repeats(problems: list[tuple[str, Problem]]) -> list[tuple[str, Problem]]:
     """A rule reports a line once, and not at all if a more specific rule has explained it."""
     rules_by_line: dict[tuple[str, int], list[str]] = {}
+    # A mismatch may be shown inside an installed package, and a lint's finding at its caller.
+    mismatched = {problem.at for rule, problem in problems if rule == NAME_MISMATCH}
     distinct = []
     for rule, problem in sorted(problems, key=lambda pair: pair[1].severity != "error"):
         earlier = rules_by_line.setdefault((problem.site.file, problem.site.line), [])
         is_explained = NAME_MISMATCH in earlier or (earlier and rule == "axis-collision")
+        is_explained = is_explained or (rule != NAME_MISMATCH and problem.at in mismatched)
         if rule not in earlier and not is_explained:
             earlier.append(rule)
             distinct.append((rule, problem))

@@ -1,4 +1,4 @@
-"""Short right programs that resemble a bug, in families. The labels are model-labelled."""
+"""Short right programs that resemble a bug, in families. They are model-labelled."""
 
 # ruff: noqa: F722
 
@@ -35,6 +35,13 @@ WITH_ITS_TRANSPOSE = {
     "concatenation": lambda g: jnp.concatenate([g, g.mT]),
     "flattened": lambda g: g.ravel() + g.mT.ravel(),
     "after a layer": lambda g: (lambda z: z + z.mT)(g @ jnp.ones((N, N))),
+    "slices": lambda g: g[..., 1:, 1:] + g.mT[..., 1:, 1:],
+    "opposite blocks": lambda g: g[..., :3, 3:] - g[..., 3:, :3].mT,
+    "rotation": lambda g: g + jnp.rot90(g, axes=(-2, -1)),
+    "roll": lambda g: g + jnp.roll(g.mT, 1, -1),
+    "running totals": lambda g: g.cumsum(-1) + g.mT.cumsum(-1),
+    "after a write": lambda g: g.at[..., 0, 0].set(0) + g.mT,
+    "after a sum": lambda g: jnp.stack([g, -g]).sum(0) + g.mT,
     "used again": lambda g: (lambda s: s * g + s @ s)(g + g.mT),
     "both orders": lambda g: (g.mT + g) * g - (g + g.mT) * g.mT,
 }
@@ -285,6 +292,18 @@ NO_MASK = {
     "a constant for each query": (
         lambda q: softmax(q @ q.mT - jnp.arange(N)[:, None] + jnp.arange(N)) @ q,
         HEADS,
+    ),
+    "constant logits for finished rows": (
+        lambda z, done: softmax(jnp.where(done[:, None], jnp.full(N, -jnp.inf).at[0].set(0), z)),
+        *(SQUARE, flags(N)),
+    ),
+    "equal logits for finished rows": (
+        lambda z, done: softmax(jnp.where(done[:, None], -1.0, z)),
+        *(SQUARE, flags(N)),
+    ),
+    "a uniform prior for finished rows": (
+        lambda z, done: softmax(jnp.where(done[:, None], jnp.ones_like(z) / N, z)),
+        *(SQUARE, flags(N)),
     ),
     "constant logits for each row": (
         lambda z: softmax(jnp.arange(N)[:, None] * 1.0 + z),

@@ -258,10 +258,18 @@ def test_a_layer_is_a_layer_however_it_is_spelled(name, holder, is_transposed):
     assert found(lambda y: softmax(y, 0)) == {"warning softmax-axis"}
 
 
+MASKINGS = {
+    "added": lambda logits, keep, fill: logits + (1 - keep) * fill,
+    "selected": lambda logits, keep, fill: jnp.where(keep > 0, logits, fill),
+    "scaled ones": lambda logits, keep, fill: jnp.where(keep, logits, fill * jnp.ones_like(logits)),
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
 @pytest.mark.parametrize("fill", [-50, -9999, -10000, -1e30])
-def test_the_size_of_a_fill_changes_nothing(fill):
+def test_the_size_of_a_fill_changes_nothing(fill, masking):
     def program(index):
-        return lambda x, m: softmax(x @ x.mT + (1 - m[index]) * fill) @ x
+        return lambda x, m: softmax(MASKINGS[masking](x @ x.mT, m[index], fill)) @ x
 
     arguments = floats(2, 6, 4), floats(2, 6)
     assert verdict(program(np.s_[:, :, None]), *arguments) == {"warning mask-axis"}

@@ -282,7 +282,7 @@ def test_names_in_an_installed_package_give_one_warning_there(name, line):
         first = package[name](x, *others)
         return first, package[name](x + 1, *others)
 
-    (finding,) = mismatches(function, SQUARE)
+    (finding,) = jrs.audit(function, SQUARE).findings
     assert (finding.severity, finding.file, finding.line) == ("warning", file, line)
     assert finding.message.startswith(f"in {name} of stale, ")
     assert finding.related.file == file

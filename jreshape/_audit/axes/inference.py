@@ -12,9 +12,9 @@ import numpy as np
 
 from ..reading.dataflow import VIEWS, history
 from ..reading.graph import Graph, Input, Node, Value
-from ..reading.signatures import ELEMENTWISE, Signature
+from ..reading.signatures import CONTRACTIONS, ELEMENTWISE, REDUCTIONS, Signature
 from .factors import Axis, AxisFactor, Origin, is_uniform, origin_at, sizes_of, varying_rank
-from .refinements import REFINEMENTS, alike, new_axis
+from .refinements import REFINEMENTS, SLICES_AND_PADS, alike, new_axis
 
 _KEEPS_LEAF = VIEWS | ELEMENTWISE | {"loop_item", "slice", "split", "device_put", "boundary"}
 
@@ -124,19 +124,32 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
 
 def _is_own_transpose(node: Node, first: Side, second: Side) -> bool:
     """Whether a square array meets itself with two axes swapped, as in `g + g.T`."""
-    has_both_axes = all(
-        set(a.axis) <= {factor for axis in b.value.axes for factor in axis}
-        for a, b in ((first, second), (second, first))
-    )
-    if not has_both_axes or sizes_of(first.axis) != sizes_of(second.axis):
+    both = _unsliced(first.axis, second.axis)
+    has_both_axes = all(both <= _unsliced(*x.value.axes) for x in (first, second))
+    is_one_axis = _unsliced(first.axis) == _unsliced(second.axis) and len(first.axis) == 1
+    if not has_both_axes or is_one_axis or sizes_of(first.axis) != sizes_of(second.axis):
         return False
     if node.name == "dot_general":  # In `g @ g` only one pair of axes meets.
         (summed, _), (batch, _) = node.params["dimension_numbers"]
         if all(first.value.axes[position] != second.axis for position in (*summed, *batch)):
             return False
-    shared = set(history(first.value)).intersection(history(second.value))
-    both = {*first.axis, *second.axis}
-    return any(both <= {factor for axis in x.axes for factor in axis} for x in shared)
+    # A layer's output may be added to its input in the wrong order, and a reduction may be
+    # broadcast onto the wrong axes. Neither is a transpose, so the search ends there.
+    is_broadcast = varying_rank(first.value) != varying_rank(second.value)
+    ends = {*CONTRACTIONS, *(REDUCTIONS if is_broadcast else ())}
+    first_sources, second_sources = (
+        set(history(x.value, lambda step: step.name not in ends)) for x in (first, second)
+    )
+    return any(both <= _unsliced(*x.axes) for x in first_sources & second_sources)
+
+
+def _unsliced(*axes: Axis) -> set[AxisFactor]:
+    """The factors of `axes`, as they were before any slice or pad."""
+    return {
+        factor.prototype if factor.maker and factor.maker.name in SLICES_AND_PADS else factor
+        for axis in axes
+        for factor in axis
+    }
 
 
 def _fitted(axis: Axis | None, size: int, node: Node) -> Axis:

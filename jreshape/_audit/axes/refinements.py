@@ -18,6 +18,8 @@ from .factors import (
     varying_rank,
 )
 
+SLICES_AND_PADS = ("slice", "dynamic_slice", "split", "pad")
+
 
 def new_axis(size: int, node: Node) -> Axis:
     return (AxisFactor(size, Origin.SHAPED, node),)
@@ -184,6 +186,6 @@ REFINEMENTS: dict[str, Callable[[Node], None]] = {
     "loop_item": _loop_item,
     "loop_stack": _loop_stack,
     **dict.fromkeys(("select_n", "mul"), _on_diagonal),
-    **dict.fromkeys(("slice", "dynamic_slice", "split", "pad"), _resized),
+    **dict.fromkeys(SLICES_AND_PADS, _resized),
     **dict.fromkeys(WRITES, _overwritten),
 }

@@ -7,7 +7,7 @@ from ..axes.inference import Alignment
 from ..problems import Problem
 from ..reading.dataflow import VIEWS, are_related, history, made_by, unscaled
 from ..reading.graph import Node, Value
-from ..reading.signatures import ELEMENTWISE
+from ..reading.signatures import CONTRACTIONS, ELEMENTWISE
 from ..reading.sources import USER
 from .facts import Facts
 from .facts.classes import Collision, Role
@@ -123,7 +123,7 @@ def _kind_of(facts: Facts, alignment: Alignment, position: int) -> tuple[str, st
 
 def _is_layer_output(value: Value) -> bool:
     views = history(value, lambda x: x.name in VIEWS)
-    return any(made_by(unscaled(x), "dot_general", "conv_general_dilated") for x in views)
+    return any(made_by(unscaled(x), *CONTRACTIONS) for x in views)
 
 
 def _is_position_table(facts: Facts, alignment: Alignment) -> bool:

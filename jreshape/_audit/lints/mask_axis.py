@@ -34,14 +34,17 @@ def _hides_logits(mask: Mask) -> bool:
     """A mask fills in a very negative number. Without one it may be a bias, or constant logits."""
     node = mask.node
     if node.name == "select_n":
-        return any(
-            x.is_constant and (literal(x) is None or literal(x) < 0) for x in node.inputs[1:]
-        )
+        constants = (x for x in node.inputs[1:] if x.is_constant)
+        fills = (x for x in constants if not x.shape or is_uniform(x.axes[mask.position]))
+        return any(_has_large_number(x) and (literal(x) or 0) <= 0 for x in fills)
     added = next(x for x in node.inputs if mask.value in history(x))
-    makers = [x.maker for x in history(added) if x.maker]
-    numbers = (literal(operand) for maker in makers for operand in maker.inputs)
-    is_filled = any(x is not None and abs(x) >= _SMALLEST_FILL for x in numbers)
-    return is_filled or any(maker.name == "log" for maker in makers)
+    return _has_large_number(added) or any(made_by(x, "log") for x in history(added))
+
+
+def _has_large_number(value: Value) -> bool:
+    """Whether `value` is filled with a large number, or is computed elementwise from one."""
+    operands = (operand for x in history(value) if x.maker for operand in x.maker.inputs)
+    return any(abs(literal(x) or 0) >= _SMALLEST_FILL for x in (value, *operands))
 
 
 def _problem(mask: Mask, maker: Node | None, cause: str, fix: str) -> Problem:

@@ -45,6 +45,7 @@ ELEMENTWISE = frozenset(
     random_clone random_gamma_grad threefry2x32 threefry4x32 philox2x32 philox4x32
     """.split()  # noqa: SIM905
 )
+CONTRACTIONS = ("dot_general", "conv_general_dilated")
 INEQUALITIES = ("lt", "le", "gt", "ge")
 REDUCTIONS = frozenset(
     ["argmax", "argmin"]

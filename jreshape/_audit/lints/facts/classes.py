@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...axes.factors import Axis, AxisFactor, is_promoted, is_uniform, sizes_of, varying_rank
 from ...axes.inference import Alignment
 from ...reading.graph import Graph, Node, Value
-from ...reading.signatures import ELEMENTWISE
+from ...reading.signatures import CONTRACTIONS, ELEMENTWISE
 from .weights import summed_axes, weight_side
 
 
@@ -52,7 +52,7 @@ class AxisClasses:
             if factor.name and factor.size != 1:
                 self._unite(named.setdefault(factor.name, factor), factor)
         for node in graph.forward:
-            if node.name in ("dot_general", "conv_general_dilated"):
+            if node.name in CONTRACTIONS:
                 self._learn_from(node)
         self._own_roles = dict(self._roles)
         for _, group in groupby(sorted(alignments, key=_room_for_a_mistake), _operand):
