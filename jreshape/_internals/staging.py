@@ -26,7 +26,7 @@ def is_staged() -> bool:
     """True under `jit`, `scan` and the like. False under a bare `grad` or `vmap`."""
     if is_under_jit := optional("jax.extend.core:unsafe_am_i_under_a_jit_DO_NOT_USE"):
         return bool(is_under_jit())
-    return is_tracer(jax.lax.neg(np.int32(0)))  # This is slower, and leaves a dead equation.
+    return is_tracer(jax.lax.iota(np.int32, 1))  # This is slower, and leaves a dead equation.
 
 
 def is_in_kernel(if_unknown: bool) -> bool:

@@ -76,7 +76,9 @@ def pools_and_patches(size):
     x = counting((size, 64, 128))
     pool = partial(jrs.reduce, pattern="b h (w 2) -> b h w", reduction="max")
     for function in (pool, jax.jit(pool), lambda x: jax.jvp(pool, (x,), (x,))[1]):
-        assert_same(function(jnp.asarray(x)), x[..., 1::2])
+        with jax.transfer_guard_host_to_device("disallow"):
+            found = function(jax.device_put(x))
+        assert_same(found, x[..., 1::2])
 
 
 def guesses_a_batch(size):
@@ -88,10 +90,12 @@ def guesses_a_batch(size):
 
 
 def checks_a_shape(size):
-    regroup = jax.jit(lambda shape: jrs.reshape_dynamic(np.ones(size), shape, bound=(size,)).data)
-    assert_same(regroup(np.array([-1])), np.ones(size, "float32"))
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    x = jax.device_put(counting((size,)), jax.NamedSharding(mesh, jax.P()))
+    regroup = jax.jit(lambda x, shape: jrs.reshape_dynamic(x, shape, bound=(size,)).data)
+    assert_same(regroup(x, np.array([-1])), x)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="while the program ran"):
-        regroup(np.array([1])).block_until_ready()
+        regroup(x, np.array([1])).block_until_ready()
 
 
 def sorts_across_devices(size):
