@@ -109,4 +109,6 @@ def _is_stated_by_apply(problem: Problem) -> bool:
         return node is not None and any(code is apply.__code__ for code, _ in node.site.stack)
 
     nodes = (x for x in (problem.at, problem.other) if isinstance(x, Node) and is_inside(x))
-    return any(not is_inside(original(x).maker) for node in nodes for x in node.inputs if x.shape)
+    return any(
+        not is_inside(original(x).producer) for node in nodes for x in node.inputs if x.shape
+    )

@@ -38,27 +38,27 @@ class AxisFactor:
 
     size: int
     origin: Origin = Origin.GIVEN
-    maker: Node | None = None
+    producer: Node | None = None
     name: str = ""
     is_copy: bool = False
-    whole: "AxisFactor | None" = None
+    split_from: "AxisFactor | None" = None
     is_major: bool = False
-    like: "AxisFactor | None" = None
-    recut: "tuple[Axis, Axis] | None" = None
+    derived_from: "AxisFactor | None" = None
+    uneven_reshape: "tuple[Axis, Axis] | None" = None
     parts: "dict[int, tuple[AxisFactor, AxisFactor]]" = field(default_factory=dict)
 
-    def split(self, major: int, maker: Node) -> "tuple[AxisFactor, AxisFactor]":
+    def split(self, major: int, producer: Node) -> "tuple[AxisFactor, AxisFactor]":
         """Its two parts. Splitting it in the same way again gives the same two."""
         if major not in self.parts:
             self.parts[major] = (
-                AxisFactor(major, Origin.SHAPED, maker, "", self.is_copy, self, is_major=True),
-                AxisFactor(self.size // major, Origin.SHAPED, maker, "", self.is_copy, self),
+                AxisFactor(major, Origin.SHAPED, producer, "", self.is_copy, self, is_major=True),
+                AxisFactor(self.size // major, Origin.SHAPED, producer, "", self.is_copy, self),
             )
         return self.parts[major]
 
     @property
     def prototype(self) -> "AxisFactor":
-        return self.like or self
+        return self.derived_from or self
 
     @property
     def label(self) -> str:
@@ -87,13 +87,13 @@ def varying_rank(value: Value) -> int:
 
 def is_iota(axis: Axis) -> bool:
     """Whether it is the axis of an iota, as that of positions is."""
-    maker = axis[0].prototype.maker
-    return maker is not None and maker.name == "iota"
+    producer = axis[0].prototype.producer
+    return producer is not None and producer.name == "iota"
 
 
 def origin_at(factor: AxisFactor, node: Node) -> Origin:
     """An axis counts as promoted only in the call that added it. Elsewhere the user added it."""
-    if factor.origin == Origin.PROMOTED and factor.maker and factor.maker.site != node.site:
+    if factor.origin == Origin.PROMOTED and factor.producer and factor.producer.site != node.site:
         return Origin.INDEXED
     return factor.origin
 
@@ -103,7 +103,7 @@ def stretch_origin(axis: Axis, node: Node) -> Origin | None:
     factor = axis[0]
     if factor.size == 1:
         return origin_at(factor, node)
-    if len(axis) == 1 and factor.is_copy and factor.maker and factor.maker.site == node.site:
+    if len(axis) == 1 and factor.is_copy and factor.producer and factor.producer.site == node.site:
         return origin_at(factor.prototype, node)
     return None
 
@@ -120,15 +120,15 @@ def described(axes: Iterable[Axis]) -> str:
     )
 
 
-def before_recut(factors: Sequence[AxisFactor]) -> Axis:
+def before_uneven_reshape(factors: Sequence[AxisFactor]) -> Axis:
     """The factors that a reshape cut across, if these are all that it made of them."""
-    made, cut = factors[0].recut or ((), ())
+    made, cut = factors[0].uneven_reshape or ((), ())
     return cut if made == tuple(factors) else tuple(factors)
 
 
-def regrouped(factors: Sequence[AxisFactor], sizes: Sizes, maker: Node) -> list[Axis]:
+def regrouped(factors: Sequence[AxisFactor], sizes: Sizes, producer: Node) -> list[Axis]:
     """Deal `factors` out to axes of `sizes`, splitting those that a boundary falls in."""
-    factors = before_recut(factors)
+    factors = before_uneven_reshape(factors)
     pending, axes = list(factors[::-1]), []
     for size in sizes:
         axis: list[AxisFactor] = []
@@ -136,22 +136,22 @@ def regrouped(factors: Sequence[AxisFactor], sizes: Sizes, maker: Node) -> list[
             factor = pending.pop()
             if size % factor.size != 0:
                 if factor.size % size != 0:  # The boundary cuts across it.
-                    made = tuple(AxisFactor(size, Origin.SHAPED, maker) for size in sizes)
-                    made[0].recut = made, factors
+                    made = tuple(AxisFactor(size, Origin.SHAPED, producer) for size in sizes)
+                    made[0].uneven_reshape = made, factors
                     return [(factor,) for factor in made]
-                factor, rest = factor.split(size, maker)
+                factor, rest = factor.split(size, producer)
                 pending.append(rest)
             size //= factor.size
-            while axis and _are_halves(axis[-1], factor) and factor.whole:
+            while axis and _can_rejoin(axis[-1], factor) and factor.split_from:
                 axis.pop()
-                factor = factor.whole
+                factor = factor.split_from
             axis.append(factor)
         axes.append(tuple(axis))
     return axes
 
 
-def _are_halves(major: AxisFactor, minor: AxisFactor) -> bool:
+def _can_rejoin(major: AxisFactor, minor: AxisFactor) -> bool:
     """Two wholes may stand for one axis, as those of the queries and of the values do."""
-    if major.whole is None or minor.whole is None or not major.is_major or minor.is_major:
+    if major.split_from is None or minor.split_from is None or not major.is_major or minor.is_major:
         return False
-    return major.whole.size == minor.whole.size == major.size * minor.size
+    return major.split_from.size == minor.split_from.size == major.size * minor.size

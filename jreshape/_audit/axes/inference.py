@@ -19,14 +19,14 @@ from .refinements import REFINEMENTS, SLICES_AND_PADS, alike, new_axis
 _KEEPS_LEAF = VIEWS | ELEMENTWISE | {"loop_item", "slice", "split", "device_put", "boundary"}
 
 
-class Side(NamedTuple):
+class ArrayAxis(NamedTuple):
     """One axis of one operand."""
 
     value: Value
     position: int
 
     @property
-    def axis(self) -> Axis:
+    def factors(self) -> Axis:
         return self.value.axes[self.position]
 
     @property
@@ -38,8 +38,8 @@ class Alignment(NamedTuple):
     """Two axes that `node` lines up. `first` is of the operand that has the most axes."""
 
     node: Node
-    first: Side
-    second: Side
+    first: ArrayAxis
+    second: ArrayAxis
 
 
 def infer(graph: Graph) -> list[Alignment]:
@@ -97,41 +97,41 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
             return
         operands.sort(key=lambda pair: (-varying_rank(pair[0]), pair[0].is_constant))
     chosen: dict[Hashable, Axis] = {}
-    leaders: dict[Hashable, Side] = {}
+    first_with_label: dict[Hashable, ArrayAxis] = {}
     for value, labels in operands:
         for position, label in enumerate(labels):
             axis, other = value.axes[position], chosen.get(label)
             if other is not None and is_uniform(axis):
                 if is_uniform(other):
-                    chosen[label] = _uniform_result(other, Side(value, position), node)
+                    chosen[label] = _uniform_result(other, ArrayAxis(value, position), node)
             elif other is None or is_uniform(other):
-                chosen[label], leaders[label] = axis, Side(value, position)
+                chosen[label], first_with_label[label] = axis, ArrayAxis(value, position)
             elif axis != other:
-                sides = leaders[label], Side(value, position)
+                array_axes = first_with_label[label], ArrayAxis(value, position)
                 # What else meets inside a plan is how jreshape carries it out.
-                is_users = node.run is None or node.name == "dot_general"
-                if is_users and not _is_own_transpose(node, *sides):
-                    alignments.append(Alignment(node, *sides))
+                is_written_by_user = node.plan_call is None or node.name == "dot_general"
+                if is_written_by_user and not _is_own_transpose(node, *array_axes):
+                    alignments.append(Alignment(node, *array_axes))
                 chosen[label] = _joined(other, axis)
     for label in signature.blended:
         if label in chosen and chosen[label][0].is_copy:
             del chosen[label]
     for result, labels in zip(node.outputs, signature.outputs, strict=True):
         pairs = zip(labels, result.shape, strict=True)
-        axes = tuple([_fitted(chosen.get(label), size, node) for label, size in pairs])
+        axes = tuple([_kept_or_new(chosen.get(label), size, node) for label, size in pairs])
         result.axes = _without_repeats(axes) if len(operands) > 1 else axes
 
 
-def _is_own_transpose(node: Node, first: Side, second: Side) -> bool:
+def _is_own_transpose(node: Node, first: ArrayAxis, second: ArrayAxis) -> bool:
     """Whether a square array meets itself with two axes swapped, as in `g + g.T`."""
-    both = _unsliced(first.axis, second.axis)
+    both = _unsliced(first.factors, second.factors)
     has_both_axes = all(both <= _unsliced(*x.value.axes) for x in (first, second))
-    is_one_axis = _unsliced(first.axis) == _unsliced(second.axis) and len(first.axis) == 1
-    if not has_both_axes or is_one_axis or sizes_of(first.axis) != sizes_of(second.axis):
+    is_one_axis = _unsliced(first.factors) == _unsliced(second.factors) and len(first.factors) == 1
+    if not has_both_axes or is_one_axis or sizes_of(first.factors) != sizes_of(second.factors):
         return False
     if node.name == "dot_general":  # In `g @ g` only one pair of axes meets.
         (summed, _), (batch, _) = node.params["dimension_numbers"]
-        if all(first.value.axes[position] != second.axis for position in (*summed, *batch)):
+        if all(first.value.axes[position] != second.factors for position in (*summed, *batch)):
             return False
     # A layer's output may be added to its input in the wrong order, and a reduction may be
     # broadcast onto the wrong axes. Neither is a transpose, so the search ends there.
@@ -146,13 +146,13 @@ def _is_own_transpose(node: Node, first: Side, second: Side) -> bool:
 def _unsliced(*axes: Axis) -> set[AxisFactor]:
     """The factors of `axes`, as they were before any slice or pad."""
     return {
-        factor.prototype if factor.maker and factor.maker.name in SLICES_AND_PADS else factor
+        factor.prototype if factor.producer and factor.producer.name in SLICES_AND_PADS else factor
         for axis in axes
         for factor in axis
     }
 
 
-def _fitted(axis: Axis | None, size: int, node: Node) -> Axis:
+def _kept_or_new(axis: Axis | None, size: int, node: Node) -> Axis:
     """An axis of size 1 does not fit where it was stretched."""
     return axis if axis and (len(axis) > 1 or axis[0].size == size) else new_axis(size, node)
 
@@ -163,19 +163,19 @@ def _joined(first: Axis, second: Axis) -> Axis:
         pairs = zip(first, second, strict=True)
         return tuple([b if a.is_copy or (b.name and not a.name) else a for a, b in pairs])
     return tuple(
-        replace(factor, is_copy=False, like=factor, parts={}) if factor.is_copy else factor
+        replace(factor, is_copy=False, derived_from=factor, parts={}) if factor.is_copy else factor
         for factor in max(first, second, key=len)
     )
 
 
-def _uniform_result(first: Axis, second: Side, node: Node) -> Axis:
+def _uniform_result(first: Axis, second: ArrayAxis, node: Node) -> Axis:
     """Of two axes that are copies or of size 1: the longer, or else the more deliberate."""
-    a, b = first[0], second.axis[0]
+    a, b = first[0], second.factors[0]
     if a.size != b.size:
-        return second.axis if a.size == 1 else first
+        return second.factors if a.size == 1 else first
     if second.value.is_constant and origin_at(a, node) != Origin.PROMOTED:
         return first
-    return second.axis if origin_at(b, node) > origin_at(a, node) else first
+    return second.factors if origin_at(b, node) > origin_at(a, node) else first
 
 
 def _without_repeats(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:

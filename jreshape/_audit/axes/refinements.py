@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..reading.dataflow import history, is_one_to_one, made_by
 from ..reading.graph import Input, Node
-from ..reading.reshapes import matching_runs
+from ..reading.reshapes import matching_groups
 from ..reading.signatures import REDUCTIONS, WRITES
 from .factors import (
     Axis,
@@ -27,14 +27,16 @@ def new_axis(size: int, node: Node) -> Axis:
 
 def alike(axis: Axis) -> Axis:
     """A new axis that is known to be the same as `axis`, but can be told apart from it."""
-    return tuple(replace(factor, like=factor.prototype, parts={}) for factor in axis)
+    return tuple(replace(factor, derived_from=factor.prototype, parts={}) for factor in axis)
 
 
 def _broadcast(node: Node) -> None:
     (operand, *_), result = node.inputs, node.output
     kept = node.params["broadcast_dimensions"]
-    maker = operand.maker
-    is_keepdims = maker is not None and maker.name in REDUCTIONS and maker.site == node.site
+    producer = operand.producer
+    is_keepdims = (
+        producer is not None and producer.name in REDUCTIONS and producer.site == node.site
+    )
     # Rank promotion adds axes only in front, which under vmap is just behind the mapped axes.
     front = kept[min(node.scope.vmaps, len(kept) - 1)] if kept and not is_keepdims else 0
     axes = list(result.axes)
@@ -45,7 +47,7 @@ def _broadcast(node: Node) -> None:
             axes[position] = (AxisFactor(size, origin, node, is_copy=size != 1),)
         elif operand.shape[kept.index(position)] != size:
             (unit,) = operand.axes[kept.index(position)]
-            axes[position] = (AxisFactor(size, unit.origin, node, is_copy=True, like=unit),)
+            axes[position] = (AxisFactor(size, unit.origin, node, is_copy=True, derived_from=unit),)
     result.axes = tuple(axes)
 
 
@@ -59,10 +61,12 @@ def _reshape(node: Node) -> None:
     axes: list[Axis] = [(AxisFactor(size, origin, node),) for size in result.shape]
     if operand.shape[-1:] == result.shape[-1:] == (1,):
         axes[-1] = operand.axes[-1]
-    for before, after in matching_runs(tuple(operand.shape[axis] for axis in order), result.shape):
+    for before, after in matching_groups(
+        tuple(operand.shape[axis] for axis in order), result.shape
+    ):
         factors = [factor for position in before for factor in source[position]]
-        dealt = regrouped(factors, tuple(result.shape[position] for position in after), node)
-        for position, axis in zip(after, dealt, strict=True):
+        grouped = regrouped(factors, tuple(result.shape[position] for position in after), node)
+        for position, axis in zip(after, grouped, strict=True):
             axes[position] = axis
     result.axes = tuple(axes)
 
@@ -85,13 +89,13 @@ def _concatenate(node: Node) -> None:
     position, first = node.params["dimension"], node.inputs[0]
     axis, count = first.axes[position], len(node.inputs)
     size = node.output.shape[position]
-    wholes = [x.axes[position][0].like for x in node.inputs]
+    originals = [x.axes[position][0].derived_from for x in node.inputs]
     is_even = all(x.shape == first.shape for x in node.inputs) and size != 0
     if count > 1 and is_even:
         is_copy = all(x is first for x in node.inputs)
         axis = _with_major(AxisFactor(count, Origin.JOINED, node, is_copy=is_copy), axis)
-    elif whole := next((x for x in wholes if x and x.size == size), None):
-        axis = (whole,)
+    elif original := next((x for x in originals if x and x.size == size), None):
+        axis = (original,)
     elif count > 1:
         return
     node.output.axes = (*node.output.axes[:position], axis, *node.output.axes[position + 1 :])
@@ -101,8 +105,8 @@ def _resized(node: Node) -> None:
     """A slice or a padding of an axis is a new axis, but like the old one."""
     for result in node.outputs:
         for before, after in zip(node.inputs[0].axes, result.axes, strict=True):
-            if after[0].maker is node and len(before) == 1 and after[0].size != 1:
-                after[0].like = before[0].prototype
+            if after[0].producer is node and len(before) == 1 and after[0].size != 1:
+                after[0].derived_from = before[0].prototype
 
 
 def _contraction(node: Node) -> None:
@@ -134,10 +138,10 @@ def _on_diagonal(node: Node) -> None:
     for mask in (x for x in node.inputs if x.is_constant and varying_rank(x) == 2):
         if any(made_by(x, "eq") for x in history(mask, is_one_to_one)):
             axes = node.output.axes
-            sides = [i for i, axis in enumerate(mask.axes) if not is_uniform(axis)]
-            if len(own := [axes[i] for i in sides if not is_iota(axes[i])]) == 1:
+            positions = [i for i, axis in enumerate(mask.axes) if not is_uniform(axis)]
+            if len(own := [axes[i] for i in positions if not is_iota(axes[i])]) == 1:
                 node.output.axes = tuple(
-                    alike(own[0]) if i in sides and sizes_of(axis) == sizes_of(own[0]) else axis
+                    alike(own[0]) if i in positions and sizes_of(axis) == sizes_of(own[0]) else axis
                     for i, axis in enumerate(axes)
                 )
 

@@ -81,12 +81,12 @@ def signature_arrays(
     # given a batch, and (1,) may stand for a scalar. So a rank is checked only if every argument
     # fits its annotation, and the result's annotation uses only the arguments' names.
     known = {factor.name for _, axes in parameters for (factor,) in axes}
-    misfits = [
+    wrong_ranks = [
         (axes, x.shape)
         for x, axes in (returned if 0 < len(parameters) == len(given) else ())
         if isinstance(axes, str) and known.issuperset(axes.split()) and x.shape != (1,)
     ]
-    return parameters, results, misfits
+    return parameters, results, wrong_ranks
 
 
 def _namespace_of(function: FunctionType, receiver: Any) -> Namespace:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..._core.descriptions import shape_text
 from ..._core.provenance import Factor
-from ..axes.inference import Alignment, Side
+from ..axes.inference import Alignment, ArrayAxis
 from ..problems import Problem
 from ..reading.dataflow import as_written
 from ..reading.graph import Graph, Node, Value
@@ -27,10 +27,10 @@ class _Stated(NamedTuple):
 
     term: Term
     value: Value
-    axes: list[tuple[Side, list[Label]]]
+    axes: list[tuple[ArrayAxis, list[Label]]]
 
-    def labels(self) -> Iterator[tuple[Side, Label]]:
-        return ((side, label) for side, labels in self.axes for label in labels)
+    def labels(self) -> Iterator[tuple[ArrayAxis, Label]]:
+        return ((array_axis, label) for array_axis, labels in self.axes for label in labels)
 
 
 class Program(NamedTuple):
@@ -57,7 +57,7 @@ class Checker:
             x: self._stated(x.results, n, len(x.operands)) for x, n in self._orders.items()
         }
         results = chain(*self._results.values())
-        renamed = {side for stated in results for side, _ in stated.labels()}
+        renamed = {array_axis for stated in results for array_axis, _ in stated.labels()}
         self._labelling = Labelling(uncertainty, renamed, self._declarations)
 
     def problems(self) -> Iterator[Problem]:
@@ -67,15 +67,15 @@ class Checker:
         self._labelling.flow_through(self._nodes)
         for node in self._nodes if self._declarations else ():
             for alignment in self._meetings.get(node, ()):
-                yield from self._meeting(alignment)
+                yield from self._check_meeting(alignment)
         seen = set()
         for statement in self._orders:
             # The same pattern may be applied again, as in a loop of transposes.
             key = statement.spelling if statement.kind is Kind.PATTERN else statement.line
             for stated in self._operands[statement] if key not in seen else ():
-                yield from self._reading(statement, stated)
+                yield from self._check_order(statement, stated)
             seen.add(key)
-            yield from self._wrong_ranks(statement)
+            yield from self._check_ranks(statement)
 
     def _stated(self, terms: Iterable[Term], order: int, first_number: int) -> list[_Stated]:
         """An array that no equation uses is left out, since it meets nothing."""
@@ -91,33 +91,37 @@ class Checker:
                     for (name, size), stride in zip(factors, strides, strict=True)
                     if name
                 ]
-                axes.append((Side(value, position), labels))
+                axes.append((ArrayAxis(value, position), labels))
             found.append(_Stated(term, value, axes))
         return found
 
-    def _declared(self, side: Side, order: int) -> list[Label]:
-        return in_order(x for x in self._labelling.on(side) if x.order == order)
+    def _declared(self, array_axis: ArrayAxis, order: int) -> list[Label]:
+        return in_order(x for x in self._labelling.on(array_axis) if x.order == order)
 
-    def _meeting(self, alignment: Alignment) -> Iterator[Problem]:
+    def _check_meeting(self, alignment: Alignment) -> Iterator[Problem]:
         """Two axes meet that one declaration names differently."""
-        node, *sides = alignment
-        if all(side.value in node.inputs for side in sides):  # Report them in the order written.
-            sides.sort(key=lambda side: node.inputs.index(side.value))
-        orders = ({x.order for x in self._labelling.on(side)} for side in sides)
+        node, *array_axes = alignment
+        if all(
+            array_axis.value in node.inputs for array_axis in array_axes
+        ):  # Report them in the order written.
+            array_axes.sort(key=lambda array_axis: node.inputs.index(array_axis.value))
+        orders = ({x.order for x in self._labelling.on(array_axis)} for array_axis in array_axes)
         for order in sorted(self._declarations.intersection(*orders)):
-            found = contradiction_in_parts(*(self._declared(side, order) for side in sides))
-            if found is None or self._are_declared_alike(sides, found, order):
+            found = contradiction_in_parts(
+                *(self._declared(array_axis, order) for array_axis in array_axes)
+            )
+            if found is None or self._are_declared_alike(array_axes, found, order):
                 continue
             # An update may fill an axis by chance, as a prompt fills a cache.
-            is_update = node.name in WRITES and sides[0].value is node.inputs[0]
-            if is_update and not self._axes_named(sides[1].value, found[0].name, order):
+            is_update = node.name in WRITES and array_axes[0].value is node.inputs[0]
+            if is_update and not self._axes_named(array_axes[1].value, found[0].name, order):
                 continue
             if any(
-                self._is_second_name(side.value, own, other)
-                for side, (own, other) in zip(sides, (found, found[::-1]), strict=True)
+                self._is_second_name(array_axis.value, own, other)
+                for array_axis, (own, other) in zip(array_axes, (found, found[::-1]), strict=True)
             ):
                 continue
-            a, b = (as_written(side.value, node) for side in sides)
+            a, b = (as_written(array_axis.value, node) for array_axis in array_axes)
             one, other = (f"{label.name}={label.size}" for label in found)
             yield Problem(
                 node,
@@ -131,42 +135,45 @@ class Checker:
             )
 
     def _are_declared_alike(
-        self, sides: Sequence[Side], found: Sequence[Label], order: int
+        self, array_axes: Sequence[ArrayAxis], found: Sequence[Label], order: int
     ) -> bool:
         """Whether the same declaration gives them one name when it is made again, as in a loop."""
         spelling = self._statements[order].spelling
         first, second = (
             {
                 x.name
-                for x in self._labelling.on(side)
+                for x in self._labelling.on(array_axis)
                 if x.is_in_place_of(label) and self._statements[x.order].spelling == spelling
             }
-            for side, label in zip(sides, found, strict=True)
+            for array_axis, label in zip(array_axes, found, strict=True)
         )
         return not first.isdisjoint(second)
 
     def _axes_named(self, value: Value, name: str, order: int) -> int:
         """How many axes of an array one declaration gives that name."""
-        sides = (Side(value, position) for position in range(len(value.shape)))
-        return sum(any(x.name == name for x in self._declared(side, order)) for side in sides)
+        array_axes = (ArrayAxis(value, position) for position in range(len(value.shape)))
+        return sum(
+            any(x.name == name for x in self._declared(array_axis, order))
+            for array_axis in array_axes
+        )
 
     def _is_second_name(self, value: Value, own: Label, other: Label) -> bool:
         """In self-attention the scores are "t t", and a mask may call the second of these "s"."""
         is_square = self._axes_named(value, own.name, own.order) > 1
-        has_other = other.name in own.beside or self._axes_named(value, other.name, own.order)
+        has_other = other.name in own.array_names or self._axes_named(value, other.name, own.order)
         return is_square and not has_other
 
-    def _reading(self, statement: NameStatement, stated: _Stated) -> Iterator[Problem]:
+    def _check_order(self, statement: NameStatement, stated: _Stated) -> Iterator[Problem]:
         """An array is read with the same names as before, in another order."""
         order = self._orders[statement]
         found = [
-            in_order(x for x in self._labelling.on(side) if x.order < order)
-            for side, _ in stated.axes
+            in_order(x for x in self._labelling.on(array_axis) if x.order < order)
+            for array_axis, _ in stated.axes
         ]
         wrong = reordered(stated.term, found)
         if not wrong and statement.kind is not Kind.PATTERN:
             wrong = self._names_a_lost_axis(statement, stated, found)
-            wrong = wrong or self._broken_promise(statement, stated)
+            wrong = wrong or self._misnamed_result(statement, stated)
         if wrong:
             name, label = wrong
             verb = "promised" if statement.kind is Kind.RETURN else "read"
@@ -181,8 +188,8 @@ class Checker:
                 f"`{label.name}` is named here",
             )
 
-    def _wrong_ranks(self, statement: NameStatement) -> Iterator[Problem]:
-        for axes, shape in statement.misfits:
+    def _check_ranks(self, statement: NameStatement) -> Iterator[Problem]:
+        for axes, shape in statement.wrong_ranks:
             yield Problem(
                 statement,
                 (shape,),
@@ -203,12 +210,12 @@ class Checker:
         for (_, new_labels), old_labels in zip(stated.axes, found, strict=True):
             for new, old in product(new_labels, old_labels):
                 is_declared = old.order in self._declarations and old.is_in_place_of(new)
-                is_lost = is_declared and new.size != 1 and new.name in old.beside - present
+                is_lost = is_declared and new.size != 1 and new.name in old.array_names - present
                 if is_lost and self._statements[old.order].spelling != statement.spelling:
                     return new.name, old
         return None
 
-    def _broken_promise(
+    def _misnamed_result(
         self, statement: NameStatement, stated: _Stated
     ) -> tuple[str, Label] | None:
         """A result has an axis of a parameter, under the name of another.
@@ -220,8 +227,8 @@ class Checker:
         is_return = statement.kind is Kind.RETURN
         kinds = [x.kind for x in self._statements]
         order = kinds.index(Kind.PARAMETERS) if is_return else self._orders[statement]
-        for side, new in stated.labels():
-            labels = [x for x in self._declared(side, order) if x.is_in_place_of(new)]
+        for array_axis, new in stated.labels():
+            labels = [x for x in self._declared(array_axis, order) if x.is_in_place_of(new)]
             if new.size == 1 or all(x.name == new.name for x in labels):
                 continue
             sources = {
@@ -230,7 +237,7 @@ class Checker:
                 if is_return or _is_computed_from(stated.value, term.value_in(self._graph))
             }
             promised = [
-                new._replace(beside=x.names) for x in sources.values() if new.name in x.names
+                new._replace(array_names=x.names) for x in sources.values() if new.name in x.names
             ]
             if found := contradiction(promised, [x for x in labels if x.operand in sources]):
                 return new.name, found[1]
@@ -239,14 +246,14 @@ class Checker:
     def _text(self, value: Value, order: int) -> str:
         """A shape with the names of one declaration, such as "(b*t=8, d=3)"."""
 
-        def factors(side: Side) -> tuple[Factor, ...]:
-            parts = [*{x.stride: x for x in reversed(self._declared(side, order))}.values()]
-            if not parts or prod(x.size for x in parts) != side.size:
-                return (Factor("", side.size),)
+        def factors(array_axis: ArrayAxis) -> tuple[Factor, ...]:
+            parts = [*{x.stride: x for x in reversed(self._declared(array_axis, order))}.values()]
+            if not parts or prod(x.size for x in parts) != array_axis.size:
+                return (Factor("", array_axis.size),)
             ranked = sorted(parts, key=lambda part: -sum(map(part.is_major_to, parts)))
             return tuple(Factor(x.name, x.size) for x in ranked)
 
-        return shape_text(tuple(factors(Side(value, i)) for i in range(len(value.shape))))
+        return shape_text(tuple(factors(ArrayAxis(value, i)) for i in range(len(value.shape))))
 
 
 def merges_out_of_order(statements: Iterable[NameStatement]) -> Iterator[Problem]:
@@ -297,9 +304,9 @@ def _numbered(statements: list[NameStatement]) -> Iterator[tuple[NameStatement, 
 def _is_computed_from(value: Value, source: Value | None) -> bool:
     pending, seen = [value], set()
     while pending:
-        if (maker := pending.pop().maker) and maker not in seen:
-            seen.add(maker)
-            pending += maker.inputs
-            if source in maker.inputs:
+        if (producer := pending.pop().producer) and producer not in seen:
+            seen.add(producer)
+            pending += producer.inputs
+            if source in producer.inputs:
                 return True
     return False

@@ -14,7 +14,7 @@ class Change(IntEnum):
 
     NONE = auto()
     POSSIBLE = auto()  # It may be merged with an axis of size 1, or padded by nothing.
-    CUT = auto()  # It is sliced or padded.
+    RESIZED = auto()  # It is sliced or padded.
 
 
 class Label(NamedTuple):
@@ -33,7 +33,7 @@ class Label(NamedTuple):
     name: str
     order: int
     operand: int
-    beside: frozenset[str]
+    array_names: frozenset[str]
     text: str
     size: int
     stride: int = 1
@@ -66,10 +66,10 @@ def contradiction(first: list[Label], second: list[Label]) -> tuple[Label, Label
     if {x.name for x in first} & {x.name for x in second}:
         return None
     for a, b in product(first, second):
-        lacking = [x for x, y in ((a, b), (b, a)) if y.name not in x.beside]
+        lacking = [x for x, y in ((a, b), (b, a)) if y.name not in x.array_names]
         is_unsure = Change.POSSIBLE in (a.change, b.change) or "*" in a.name + b.name
-        is_cut = any(x.change is Change.CUT for x in lacking)
-        if not (is_cut or (len(lacking) == 2 and (is_unsure or _are_variants(a.name, b.name)))):
+        is_resized = any(x.change is Change.RESIZED for x in lacking)
+        if not (is_resized or (len(lacking) == 2 and (is_unsure or _are_variants(a.name, b.name)))):
             return a, b
     return None
 
@@ -78,13 +78,16 @@ def contradiction_in_parts(first: list[Label], second: list[Label]) -> tuple[Lab
     """The same for two axes that meet, which may be groups such as `(b t)` and `(t b)`."""
     for a, b in product(first, second):
         here, there = (
-            [x for x in side if x.is_in_place_of(y)] for side, y in ((first, a), (second, b))
+            [x for x in array_axis if x.is_in_place_of(y)]
+            for array_axis, y in ((first, a), (second, b))
         )
         if a.is_in_place_of(b):
             found = contradiction(here, there)
         elif (a.size, a.stride) == (b.stride, b.size) and 1 not in (a.size, b.size):
             # The major parts differ in size: they may be the same two parts, in the other order.
-            found = contradiction(*([x.after(Change.CUT) for x in side] for side in (here, there)))
+            found = contradiction(
+                *([x.after(Change.RESIZED) for x in array_axis] for array_axis in (here, there))
+            )
         else:
             continue
         if found:
@@ -131,7 +134,7 @@ def _on_another_axis(
     # One of the two axes may have lost its name on the way, as features do in a dense layer.
     for position, labels in enumerate(found):
         for label in reversed(labels):
-            has_same_names = all(name[0] == "*" for name in label.beside ^ set(stated))
+            has_same_names = all(name[0] == "*" for name in label.array_names ^ set(stated))
             if label.name in moved and has_same_names and len(read[position]) == 1:
                 return read[position][0], label
     return None

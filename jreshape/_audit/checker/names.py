@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.provenance import Factor
-from ..axes.inference import Alignment, Side, infer
+from ..axes.inference import Alignment, ArrayAxis, infer
 from ..problems import Problem
 from ..reading.graph import Graph, Input, Node
 from ..reading.sources import USER, author_of, caller
@@ -60,7 +60,7 @@ def _check(graph: Graph, calls: list[Call]) -> list[Problem]:
     if not calls:
         return []
     meetings = _meetings_in(graph) if any(x.has_declarations for x in calls) else {}
-    uncertainty = Uncertainty(cuts_of(graph.values), set(_beside_ones(graph, calls)))
+    uncertainty = Uncertainty(cuts_of(graph.values), set(_grouped_with_ones(graph, calls)))
     program = Program(graph, meetings, uncertainty)
     return [problem for call in calls for problem in _check_call(program, call)]
 
@@ -72,12 +72,12 @@ def _meetings_in(graph: Graph) -> dict[Node, list[Alignment]]:
         meetings.setdefault(alignment.node, []).append(alignment)
     for node in graph.forward:
         if node.name == "loop_item" and node.params.length != 1:
-            sides = Side(node.params.scanned[0], 0), Side(node.inputs[0], 0)
-            meetings[node] = [Alignment(node, *sides)]
+            array_axes = ArrayAxis(node.params.scanned[0], 0), ArrayAxis(node.inputs[0], 0)
+            meetings[node] = [Alignment(node, *array_axes)]
     return meetings
 
 
-def _beside_ones(graph: Graph, calls: list[Call]) -> Iterator[Side]:
+def _grouped_with_ones(graph: Graph, calls: list[Call]) -> Iterator[ArrayAxis]:
     """The axes of patterns' results whose names share a group with a size of 1."""
     for statement in (x for call in calls for x in call.statements if x.results):
         axes = (axis for term in statement.operands + statement.results for axis in term.factors)
@@ -85,7 +85,7 @@ def _beside_ones(graph: Graph, calls: list[Call]) -> Iterator[Side]:
         for term in statement.results if names else ():
             for position, axis in zip(term.positions, term.factors, strict=True):
                 if (value := term.value_in(graph)) and any(x.name in names for x in axis):
-                    yield Side(value, position)
+                    yield ArrayAxis(value, position)
 
 
 def _check_call(program: Program, call: Call) -> Iterator[Problem]:

@@ -10,9 +10,9 @@ from itertools import chain, takewhile
 from math import prod
 from typing import NamedTuple
 
-from ..axes.inference import Side
+from ..axes.inference import ArrayAxis
 from ..reading.graph import Node, Value
-from ..reading.reshapes import matching_runs
+from ..reading.reshapes import matching_groups
 from ..reading.signatures import ELEMENTWISE, WRITES, Indexing
 from .labels import Change, Label
 from .statements import Cuts
@@ -35,12 +35,12 @@ class Uncertainty(NamedTuple):
     """
 
     cuts: Cuts
-    beside_ones: Collection[Side]
+    grouped_with_ones: Collection[ArrayAxis]
 
-    def change_at(self, side: Side) -> Change | None:
-        if side.position in self.cuts.get(side.value.shape, ()):
-            return Change.CUT
-        return Change.POSSIBLE if side in self.beside_ones else None
+    def change_at(self, array_axis: ArrayAxis) -> Change | None:
+        if array_axis.position in self.cuts.get(array_axis.value.shape, ()):
+            return Change.RESIZED
+        return Change.POSSIBLE if array_axis in self.grouped_with_ones else None
 
 
 class Labelling:
@@ -51,37 +51,42 @@ class Labelling:
     """
 
     def __init__(
-        self, uncertainty: Uncertainty, renamed: Collection[Side], declarations: Collection[int]
+        self,
+        uncertainty: Uncertainty,
+        renamed: Collection[ArrayAxis],
+        declarations: Collection[int],
     ) -> None:
         self._uncertainty, self._renamed, self._declarations = uncertainty, renamed, declarations
         self._labels: dict[Value, list[frozenset[Label]]] = {}
         self._earlier: set[Node] = set()  # The nodes that labels went back through.
 
-    def on(self, side: Side) -> frozenset[Label]:
-        axes = self._labels.get(side.value)
-        return axes[side.position] if axes else _NONE
+    def on(self, array_axis: ArrayAxis) -> frozenset[Label]:
+        axes = self._labels.get(array_axis.value)
+        return axes[array_axis.position] if axes else _NONE
 
-    def put(self, axes: Sequence[tuple[Side, Iterable[Label]]]) -> None:
+    def put(self, axes: Sequence[tuple[ArrayAxis, Iterable[Label]]]) -> None:
         """Label the axes of one array, and the same axes in the arrays that it came from."""
-        trails = [[*self._trail(side)] for side, _ in axes]
-        counts = Counter(chain(*trails))
-        for trail, (_, labels) in zip(trails, axes, strict=True):
+        paths = [[*self._path_back(array_axis)] for array_axis, _ in axes]
+        counts = Counter(chain(*paths))
+        for path, (_, labels) in zip(paths, axes, strict=True):
             # The rows and the columns of `x @ x.T` come from one axis, and keep their own names.
-            own = [*takewhile(lambda side: counts[side] == 1, trail)]
-            for side in own:
-                self._add(side, frozenset(labels))
-            self._earlier.update(side.value.maker for side in own[:-1] if side.value.maker)
+            own = [*takewhile(lambda array_axis: counts[array_axis] == 1, path)]
+            for array_axis in own:
+                self._add(array_axis, frozenset(labels))
+            self._earlier.update(
+                array_axis.value.producer for array_axis in own[:-1] if array_axis.value.producer
+            )
 
-    def _trail(self, side: Side) -> Iterator[Side]:
+    def _path_back(self, array_axis: ArrayAxis) -> Iterator[ArrayAxis]:
         """An axis, and then the same axis in earlier arrays, back to where it met another."""
         for _ in range(_MOST_STEPS_BACK):
-            yield side
-            if (node := side.value.maker) is None or side in self._renamed:
+            yield array_axis
+            if (node := array_axis.value.producer) is None or array_axis in self._renamed:
                 return
-            sources = _same_axes(node, side)
-            if len(sources) != 1 or _change_in(node, side, sources[0]):
+            sources = _same_axes(node, array_axis)
+            if len(sources) != 1 or _change_in(node, array_axis, sources[0]):
                 return
-            side = sources[0]
+            array_axis = sources[0]
 
     def flow_through(self, nodes: Iterable[Node]) -> None:
         for node in sorted(self._earlier.union(nodes), key=lambda node: node.index):
@@ -89,70 +94,80 @@ class Labelling:
                 continue
             for result in node.outputs:
                 for position in range(len(result.shape)):
-                    side = Side(result, position)
-                    labels = self._inherited(node, side)
-                    if side in self._renamed:
+                    array_axis = ArrayAxis(result, position)
+                    labels = self._inherited(node, array_axis)
+                    if array_axis in self._renamed:
                         labels = frozenset(x for x in labels if x.order in self._declarations)
-                    self._add(side, labels)
+                    self._add(array_axis, labels)
 
-    def _add(self, side: Side, labels: frozenset[Label]) -> None:
+    def _add(self, array_axis: ArrayAxis, labels: frozenset[Label]) -> None:
         if not labels:
             return
-        value, position = side
-        if change := self._uncertainty.change_at(side):
+        value, position = array_axis
+        if change := self._uncertainty.change_at(array_axis):
             labels = frozenset(x.after(change) for x in labels)
         axes = self._labels.setdefault(value, [_NONE] * len(value.shape))
         axes[position] = axes[position] | labels if axes[position] else labels
 
-    def _inherited(self, node: Node, side: Side) -> frozenset[Label]:
-        if sources := _same_axes(node, side):
+    def _inherited(self, node: Node, array_axis: ArrayAxis) -> frozenset[Label]:
+        if sources := _same_axes(node, array_axis):
             labels = _NONE.union(*map(self.on, sources))
-            change = _change_in(node, side, sources[0])
+            change = _change_in(node, array_axis, sources[0])
             return frozenset(x.after(change) for x in labels) if change else labels
         if node.name == "reshape":
-            return frozenset(self._regrouped(node, side))
+            return frozenset(self._regrouped(node, array_axis))
         return frozenset(
-            label.after(Change.CUT)._replace(size=side.size)
-            for source in _resized_axes(node, side.position)
+            label.after(Change.RESIZED)._replace(size=array_axis.size)
+            for source in _resized_axes(node, array_axis.position)
             for label in self.on(source)
             if label.size == source.size
         )
 
-    def _regrouped(self, node: Node, side: Side) -> Iterator[Label]:
+    def _regrouped(self, node: Node, array_axis: ArrayAxis) -> Iterator[Label]:
         """The labels that lie wholly within one axis of a merge or a split."""
-        operand, shape = node.inputs[0], side.value.shape
+        operand, shape = node.inputs[0], array_axis.value.shape
         order = node.params["dimensions"] or range(len(operand.shape))
         source = tuple(operand.shape[i] for i in order)
-        for before, after in matching_runs(source, shape) if 0 not in shape else ():
-            new_stride = prod(shape[i] for i in after if i > side.position)
-            for axis in before if side.position in after else ():
+        for before, after in matching_groups(source, shape) if 0 not in shape else ():
+            new_stride = prod(shape[i] for i in after if i > array_axis.position)
+            for axis in before if array_axis.position in after else ():
                 old_stride = prod(source[i] for i in before if i > axis)
-                for label in self.on(Side(operand, order[axis])):
+                for label in self.on(ArrayAxis(operand, order[axis])):
                     stride, rest = divmod(old_stride * label.stride, new_stride)
-                    if rest == 0 and label.size != 1 and side.size % (stride * label.size) == 0:
+                    if (
+                        rest == 0
+                        and label.size != 1
+                        and array_axis.size % (stride * label.size) == 0
+                    ):
                         yield label._replace(stride=stride)
 
 
-def _same_axes(node: Node, side: Side) -> list[Side]:
+def _same_axes(node: Node, array_axis: ArrayAxis) -> list[ArrayAxis]:
     """The axes of the operands that go index by index with this axis of a result."""
     if node.name in ELEMENTWISE:  # This is by far the commonest case.
-        sides = [Side(x, side.position) for x in node.inputs if len(x.shape) > side.position]
-    elif node.name == "loop_stack" and side.position == 0:
-        sides = [Side(x, 0) for x in node.params.scanned]
+        array_axes = [
+            ArrayAxis(x, array_axis.position)
+            for x in node.inputs
+            if len(x.shape) > array_axis.position
+        ]
+    elif node.name == "loop_stack" and array_axis.position == 0:
+        array_axes = [ArrayAxis(x, 0) for x in node.params.scanned]
     elif node.signature:
-        label = node.signature.outputs[node.outputs.index(side.value)][side.position]
+        label = node.signature.outputs[node.outputs.index(array_axis.value)][array_axis.position]
         operands = zip(node.inputs, node.signature.inputs, strict=False)
-        sides = [Side(x, labels.index(label)) for x, labels in operands if label in labels]
-    elif node.name == "boundary" and len(node.inputs[0].shape) == len(side.value.shape):
-        sides = [Side(node.inputs[0], side.position)]
+        array_axes = [
+            ArrayAxis(x, labels.index(label)) for x, labels in operands if label in labels
+        ]
+    elif node.name == "boundary" and len(node.inputs[0].shape) == len(array_axis.value.shape):
+        array_axes = [ArrayAxis(node.inputs[0], array_axis.position)]
     else:
         return []
     # An update may fill an axis by chance, as a prompt fills a cache, so its names go no further.
-    sides = sides[:1] if node.name in WRITES else sides
-    return [x for x in dict.fromkeys(sides) if x.size == side.size]
+    array_axes = array_axes[:1] if node.name in WRITES else array_axes
+    return [x for x in dict.fromkeys(array_axes) if x.size == array_axis.size]
 
 
-def _change_in(node: Node, result: Side, source: Side) -> Change | None:
+def _change_in(node: Node, result: ArrayAxis, source: ArrayAxis) -> Change | None:
     """At other sizes, a pad or a reshape beside an axis of size 1 might have changed the axis."""
     if node.name != "reshape":
         return Change.POSSIBLE if node.name == "pad" else None
@@ -163,18 +178,20 @@ def _change_in(node: Node, result: Side, source: Side) -> Change | None:
     return Change.POSSIBLE if may_merge or may_split else None
 
 
-def _is_beside_a_one(side: Side) -> bool:
-    return 1 in side.value.shape[max(side.position - 1, 0) : side.position + 2]
+def _is_beside_a_one(array_axis: ArrayAxis) -> bool:
+    return 1 in array_axis.value.shape[max(array_axis.position - 1, 0) : array_axis.position + 2]
 
 
-def _resized_axes(node: Node, position: int) -> list[Side]:
+def _resized_axes(node: Node, position: int) -> list[ArrayAxis]:
     """The axes that this axis of the result is a piece, a padding or a window of."""
     if node.name == "conv_general_dilated":
         image, _, result = node.params["dimension_numbers"]
         is_spatial = position in result[2:]
-        return [Side(node.inputs[0], image[result.index(position)])] if is_spatial else []
+        return [ArrayAxis(node.inputs[0], image[result.index(position)])] if is_spatial else []
     if node.name == "gather":
         indexing = Indexing.of(node.params, node.inputs[0].shape, node.output.shape)
-        return [Side(node.inputs[0], x) for x, kept in indexing.windows.items() if kept == position]
+        return [
+            ArrayAxis(node.inputs[0], x) for x, kept in indexing.windows.items() if kept == position
+        ]
     arrays = (x for x in node.inputs if len(x.shape) == len(node.output.shape))
-    return [Side(x, position) for x in arrays] if node.name in _RESIZING else []
+    return [ArrayAxis(x, position) for x in arrays] if node.name in _RESIZING else []

@@ -151,11 +151,11 @@ class Recording:
         if function and _is_wrapper(function):
             function = None
         if function and (options := shapes_in(function, start.arguments)):
-            given, results, misfits = signature_arrays(options, start.arguments, result)
+            given, results, wrong_ranks = signature_arrays(options, start.arguments, result)
             call.statements = [
                 NameStatement(Kind.PARAMETERS, _terms(given), [], call.start or 0, start.site),
                 *call.statements,
-                NameStatement(Kind.RETURN, _terms(results), [], call.stop or 0, end, misfits),
+                NameStatement(Kind.RETURN, _terms(results), [], call.stop or 0, end, wrong_ranks),
             ]
         elif "check_shapes" not in frame.f_code.co_names:  # Its names hold from the call's start.
             # Closures share their code, and the next one may have other annotations.

@@ -68,7 +68,7 @@ class NameStatement:
     results: list[Term]
     position: int
     site: Site
-    misfits: Sequence[tuple[str, Sizes]] = ()
+    wrong_ranks: Sequence[tuple[str, Sizes]] = ()
     is_einops: bool = False
 
     @property

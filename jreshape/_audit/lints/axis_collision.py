@@ -29,7 +29,7 @@ def check(facts: Facts) -> Iterator[Problem]:
         note = "the two are different axes here"
         yield Problem(node, (a.shape, b.shape), cause, _USE_NONE, reason, note)
     for alignment in facts.alignments:
-        if alignment.node.name in ELEMENTWISE and len(alignment.first.axis) == 1:
+        if alignment.node.name in ELEMENTWISE and len(alignment.first.factors) == 1:
             yield from _on_another_axis(facts, alignment)
 
 
@@ -49,8 +49,10 @@ def _transposed(collision: Collision) -> Iterator[Problem]:
     is_swapped = not is_uniform(second.value.axes[position])
     if is_evident and is_swapped and not are_related(first.value, second.value):
         low, high = sorted((position, second.position))
-        orderers = (_last_to_order(side.value, low, high) for side in (second, first))
-        blamed = max(filter(None, orderers), key=lambda found: found.index, default=node)
+        ordering_nodes = (
+            _last_to_order(array_axis.value, low, high) for array_axis in (second, first)
+        )
+        blamed = max(filter(None, ordering_nodes), key=lambda found: found.index, default=node)
         cause = f"{a} meets {b}, in which axes {low} and {high} are the other way round."
         yield Problem(blamed, (a.shape, b.shape), cause, fix, node, "the two meet here")
 
@@ -58,7 +60,7 @@ def _transposed(collision: Collision) -> Iterator[Problem]:
 def _last_to_order(value: Value, low: int, high: int) -> Node | None:
     """The last node that put two axes of `value` in their order: by a swap, a split or a merge."""
     first, second = value.axes[low], value.axes[high]
-    while node := value.maker:
+    while node := value.producer:
         holders = [x for x in node.inputs if first in x.axes and second in x.axes]
         if not holders:
             return node if node.name == "reshape" or value.kind == "b" else None
@@ -74,13 +76,13 @@ def _on_another_axis(facts: Facts, alignment: Alignment) -> Iterator[Problem]:
     for position, axis in enumerate(large.value.axes):
         if is_uniform(axis) or not is_uniform(small.value.axes[position]):
             continue
-        if small.axis == axis or facts.classes.same(large.axis, axis):
+        if small.factors == axis or facts.classes.same(large.factors, axis):
             continue
-        if found := _kind_of(facts, alignment, position):
+        if found := _misplaced_kind(facts, alignment, position):
             a, b = Written.of(large.value, node), Written.of(small.value, node)
             # Where the user gave it some axes of size 1, and too few, that line is the mistake.
-            makers = (x[0].prototype.maker for x in small.value.axes if is_uniform(x))
-            chosen = (x for x in makers if x and x.name in VIEWS and x.site.author == USER)
+            producers = (x[0].prototype.producer for x in small.value.axes if is_uniform(x))
+            chosen = (x for x in producers if x and x.name in VIEWS and x.site.author == USER)
             yield Problem(
                 next((x for x in chosen if x.site != node.site), node),
                 (a.shape, b.shape),
@@ -92,30 +94,33 @@ def _on_another_axis(facts: Facts, alignment: Alignment) -> Iterator[Problem]:
             )
 
 
-def _kind_of(facts: Facts, alignment: Alignment, position: int) -> tuple[str, str] | None:
+def _misplaced_kind(facts: Facts, alignment: Alignment, position: int) -> tuple[str, str] | None:
     """What the smaller operand seems to be, and what is at `position`, if it belongs there."""
     (node, large, small), classes = alignment, facts.classes
     axis, promoted = large.value.axes[position], is_promoted(small.value, node)
-    fits = large.value.shape[position] == large.axis[0].size and len(axis) == 1
-    if _is_position_table(facts, alignment) and classes.root(large.axis[0]) not in facts.sequences:
-        is_on_batch = fits and promoted and large.axis in facts.batches
+    fits = large.value.shape[position] == large.factors[0].size and len(axis) == 1
+    if (
+        _is_position_table(facts, alignment)
+        and classes.root(large.factors[0]) not in facts.sequences
+    ):
+        is_on_batch = fits and promoted and large.factors in facts.batches
         if is_on_batch or (classes.root(axis[0]) in facts.sequences and (fits or position == 1)):
             return "a table of positions", "the tokens"
     if not fits:
         return None
-    own, met, free = (classes.own_role(x[0]) for x in (small.axis, large.axis, axis))
+    own, met, free = (classes.direct_role(x[0]) for x in (small.factors, large.factors, axis))
     if own == free and {own, met} == {Role.ITEM, Role.FEATURE}:
         return (
             ("an array of items", "the items") if own == Role.ITEM else ("a bias", "the features")
         )
-    met, free = classes.role(large.axis[0]), classes.role(axis[0])
+    met, free = classes.role(large.factors[0]), classes.role(axis[0])
     is_vector = varying_rank(small.value) == 1
     if is_vector and small.value.leaf and (met, free) == (Role.ITEM, Role.FEATURE):
         # With the channels first, a scale or a shift without None lands on the width.
         is_on_width = promoted and large.position == len(large.value.shape) - 1 > 1
         if is_on_width or (node.name == "add" and _is_layer_output(large.value)):
             return "a bias", "the layer's outputs"
-    is_projected = own == Role.ITEM and small.axis in facts.batches and not small.value.leaf
+    is_projected = own == Role.ITEM and small.factors in facts.batches and not small.value.leaf
     if promoted and is_projected and axis in facts.batches:
         return "a value for each example", "the examples"
     return None
@@ -133,7 +138,9 @@ def _is_position_table(facts: Facts, alignment: Alignment) -> bool:
         return False
     leaf = small.value.leaf
     # A matrix that compares indices, as the identity does, is no encoding of positions.
-    is_encoding = is_iota(small.axis) and all(x.kind != "b" for x in history(small.value))
-    is_table = is_encoding or (leaf and (leaf.is_parameter or small.axis[0].like))
+    is_encoding = is_iota(small.factors) and all(x.kind != "b" for x in history(small.value))
+    is_table = is_encoding or (leaf and (leaf.is_parameter or small.factors[0].derived_from))
     is_last = small.position == len(small.value.shape) - 1
-    return bool(is_table) and not is_last and Role.FEATURE not in facts.classes.role(large.axis[0])
+    return (
+        bool(is_table) and not is_last and Role.FEATURE not in facts.classes.role(large.factors[0])
+    )

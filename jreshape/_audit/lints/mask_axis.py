@@ -43,21 +43,21 @@ def _hides_logits(mask: Mask) -> bool:
 
 def _has_large_number(value: Value) -> bool:
     """Whether `value` is filled with a large number, or is computed elementwise from one."""
-    operands = (operand for x in history(value) if x.maker for operand in x.maker.inputs)
+    operands = (operand for x in history(value) if x.producer for operand in x.producer.inputs)
     return any(abs(literal(x) or 0) >= _SMALLEST_FILL for x in (value, *operands))
 
 
-def _problem(mask: Mask, maker: Node | None, cause: str, fix: str) -> Problem:
+def _problem(mask: Mask, producer: Node | None, cause: str, fix: str) -> Problem:
     logits = mask.node.output
     cause = f"the mask for {described(logits.axes)} {cause}."
     shapes = logits.shape, mask.value.shape
-    return Problem(maker or mask.node, shapes, cause, fix, mask.node, "it is applied here")
+    return Problem(producer or mask.node, shapes, cause, fix, mask.node, "it is applied here")
 
 
 def _parts(mask: Mask, depth: int = 0) -> Iterator[Mask]:
     """The masks that it combines, such as a causal one and one for padding."""
     value, position = mask.value, mask.position
-    while (node := value.maker) and is_one_to_one(node):
+    while (node := value.producer) and is_one_to_one(node):
         operand = next(x for x in node.inputs if x.shape)
         if (before := position_before(node, operand, position)) is None:
             break
@@ -88,10 +88,10 @@ def _hides_no_key(mask: Mask, parts: list[Mask]) -> Iterator[Problem]:
         _is_square(x) and original(mask.value) not in history(x) for x in on_keys
     ):
         views = (made_by(x, *VIEWS) for x in history(mask.value))
-        makers = axes[mask.position][0].prototype.maker, *views
+        producers = axes[mask.position][0].prototype.producer, *views
         yield _problem(
             mask,
-            next((x for x in makers if x and x.site.author == USER), None),
+            next((x for x in producers if x and x.site.author == USER), None),
             f"is the same all along axis {mask.position}, which the softmax normalizes, so it "
             "hides no key",
             "Put the mask's own axis on the keys, as in mask[:, None, None, :].",
@@ -115,10 +115,10 @@ def _lands_on_heads(mask: Mask) -> Iterator[Problem]:
     is_batch = first < len(shape) - 2 or (first == len(shape) - 2 and is_of_lengths)
     is_boolean = any(x.kind == "b" for x in history(mask.value, is_one_to_one))
     if skipped and is_batch and is_boolean and shape[first] == shape[skipped[0]]:
-        maker = axes[skipped[0]][0].prototype.maker
+        producer = axes[skipped[0]][0].prototype.producer
         yield _problem(
             mask,
-            maker if maker and maker.site.author == USER else None,
+            producer if producer and producer.site.author == USER else None,
             "is the same for every example, and its batch lands on the heads or the queries",
             "Add the missing axes after its batch, as in mask[:, None].",
         )

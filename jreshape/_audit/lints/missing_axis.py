@@ -7,7 +7,7 @@ from ..axes.factors import described, varying_rank
 from ..problems import Problem
 from ..reading.dataflow import history, literal, made_by, uses
 from ..reading.graph import Node
-from ..reading.reshapes import cuts
+from ..reading.reshapes import boundaries
 from ..reading.sources import USER
 from .facts import Facts
 
@@ -46,7 +46,7 @@ def _flattens(node: Node, function: str) -> bool:
         labels = (x for y in compared if y.name in ("eq", "ne") for x in y.inputs)
         return any(len(x.shape) > rank and not x.is_constant for x in labels)
     # Indices may be computed for the flat array: with its strides, or by a search.
-    strides = cuts(node.inputs[0].shape[::-1])[1:-1]
+    strides = boundaries(node.inputs[0].shape[::-1])[1:-1]
     for source in (x for user in users if user.name == "gather" for x in history(user.inputs[1])):
         product, search = made_by(source, "mul"), made_by(source, *_SEARCHES)
         if product and any(literal(x) in strides for x in product.inputs):

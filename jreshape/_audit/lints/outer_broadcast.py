@@ -20,7 +20,7 @@ from .facts.pairs import Usage, usage_of
 from .written import Written
 
 
-class _Crossing(NamedTuple):
+class _Broadcast(NamedTuple):
     """Two arrays of the same items, each stretched over the other.
 
     Attributes:
@@ -38,14 +38,14 @@ class _Crossing(NamedTuple):
 
 
 def check(facts: Facts) -> Iterator[Problem]:
-    crossings = [x for node in facts.nodes(*ELEMENTWISE) for x in _crossings(node)]
-    suspects = {crossing.node.output for crossing in crossings}
-    for crossing in crossings:
-        if severity := _severity(facts, crossing, suspects):
-            yield _problem(crossing, severity)
+    broadcasts = [x for node in facts.nodes(*ELEMENTWISE) for x in _outer_broadcasts(node)]
+    suspects = {broadcast.node.output for broadcast in broadcasts}
+    for broadcast in broadcasts:
+        if severity := _severity(facts, broadcast, suspects):
+            yield _problem(broadcast, severity)
 
 
-def _crossings(node: Node) -> Iterator[_Crossing]:
+def _outer_broadcasts(node: Node) -> Iterator[_Broadcast]:
     arrays = [x for x in node.inputs if len(x.shape) > 1]
     if len(arrays) < 2 or any(x.axes == node.output.axes and 1 not in x.shape for x in arrays):
         return
@@ -64,11 +64,13 @@ def _crossings(node: Node) -> Iterator[_Crossing]:
         ]
         if next(items) == next(items) and all(own):
             in_a, in_b = (max(found, key=found.__getitem__) for found in own)
-            yield _Crossing(node, a, b, skipped, (in_a, in_b), sorted((own[0][in_a], own[1][in_b])))
+            yield _Broadcast(
+                node, a, b, skipped, (in_a, in_b), sorted((own[0][in_a], own[1][in_b]))
+            )
 
 
-def _severity(facts: Facts, crossing: _Crossing, suspects: set[Value]) -> Severity | None:
-    node, a, b, skipped, (in_a, in_b), (least, most) = crossing
+def _severity(facts: Facts, broadcast: _Broadcast, suspects: set[Value]) -> Severity | None:
+    node, a, b, skipped, (in_a, in_b), (least, most) = broadcast
     if most == Origin.PROMOTED or least >= Origin.SHAPED:
         return None
     rows, columns = a.axes[in_a], b.axes[in_b]
@@ -95,26 +97,28 @@ def _severity(facts: Facts, crossing: _Crossing, suspects: set[Value]) -> Severi
     if most == Origin.INDEXED:  # Only one None was written, and not by a function such as outer.
         is_kernel = Usage.KERNEL in usage and Usage.WEIGHTED not in usage and node.name == "sub"
         is_meant = has_iota or least == Origin.GIVEN or is_kernel or node.name in INEQUALITIES
-        return None if is_meant or _maker_of_unit(crossing) is None else "warning"
+        return None if is_meant or _producer_of_unit_axis(broadcast) is None else "warning"
     return "warning"
 
 
-def _maker_of_unit(crossing: _Crossing) -> Node | None:
+def _producer_of_unit_axis(broadcast: _Broadcast) -> Node | None:
     """The node before this call that made an axis along which an operand is stretched."""
-    node, a, b, _, (in_a, in_b), _ = crossing
-    makers = (axis[0].prototype.maker for axis in (a.axes[in_b], b.axes[in_a]))
-    return next((x for x in makers if x and x.site != node.site), None)
+    node, a, b, _, (in_a, in_b), _ = broadcast
+    producers = (axis[0].prototype.producer for axis in (a.axes[in_b], b.axes[in_a]))
+    return next((x for x in producers if x and x.site != node.site), None)
 
 
-def _problem(crossing: _Crossing, severity: Severity) -> Problem:
-    node, a, b, skipped, *_ = crossing
+def _problem(broadcast: _Broadcast, severity: Severity) -> Problem:
+    node, a, b, skipped, *_ = broadcast
     first, second = (Written.of(x, node, skipped) for x in (a, b))
     items = tuple(size for size in first.shape if size != 1)
     result = tuple(y if x == 1 else x for x, y in zip(a.shape, b.shape, strict=True))
     # An axis that the user added just before is where the mistake is.
-    maker = _maker_of_unit(crossing)
-    given = (y.maker for x in (a, b) for y in history(x, lambda step: step.site == node.site))
-    added = maker if maker and maker.site.author == USER and maker.name in VIEWS else None
+    producer = _producer_of_unit_axis(broadcast)
+    given = (y.producer for x in (a, b) for y in history(x, lambda step: step.site == node.site))
+    added = (
+        producer if producer and producer.site.author == USER and producer.name in VIEWS else None
+    )
     added = added if added in given else None
     return Problem(
         added or node,
@@ -122,7 +126,7 @@ def _problem(crossing: _Crossing, severity: Severity) -> Problem:
         f"{first} and {second} broadcast to {result[skipped:]}, so every item meets every other.",
         f"If these are the same items, give both the shape {items}, as with .squeeze(). "
         "If all pairs are meant, write both new axes out: a[:, None] and b[None, :].",
-        node if added else maker,
+        node if added else producer,
         "the two meet here" if added else "the axis of size 1 is made here",
         severity,
     )

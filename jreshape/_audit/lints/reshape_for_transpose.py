@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ..._core.arguments import Sizes
 from ..._core.symbolic import divisors
-from ..axes.factors import before_recut, described, sizes_of
+from ..axes.factors import before_uneven_reshape, described, sizes_of
 from ..problems import Problem
 from ..reading.dataflow import made_by, unscaled, uses
 from ..reading.graph import Graph, Node, Value
-from ..reading.reshapes import cuts, matching_runs
+from ..reading.reshapes import boundaries, matching_groups
 from .facts import Facts
 from .facts.orders import MOST_FACTORS
 from .facts.weights import batch_rank
@@ -32,10 +32,17 @@ def check(facts: Facts) -> Iterator[Problem]:
     for node, source, result in _reshapes_to_sizes(facts.graph):
         spans = [*_spans(source, result)]
         # It may only group the known factors differently.
-        is_regrouping = any(set(cuts(x.new_sizes)) <= set(cuts(x.old_factors)) for x in spans)
-        if not spans or is_regrouping or _is_skew(source, result) or _is_grouped(source, result):
+        is_regrouping = any(
+            set(boundaries(x.new_sizes)) <= set(boundaries(x.old_factors)) for x in spans
+        )
+        if (
+            not spans
+            or is_regrouping
+            or _is_relative_shift(source, result)
+            or _is_group_norm(source, result)
+        ):
             continue
-        if cause := _fault_of(source, result, spans):
+        if cause := _mistake_in(source, result, spans):
             yield Problem(
                 node,
                 (source.shape, result.shape),
@@ -47,31 +54,37 @@ def check(facts: Facts) -> Iterator[Problem]:
 
 def _reshapes_to_sizes(graph: Graph) -> list[tuple[Node, Value, Value]]:
     """A pattern or column-major order says what was meant. A tuple of sizes does not."""
-    nodes = (x for x in graph.forward if x.name == "reshape" and not x.run)
+    nodes = (x for x in graph.forward if x.name == "reshape" and not x.plan_call)
     found = [(node, node.inputs[0], node.output) for node in nodes if node.site.author != "jax"]
-    plans = (run for run in graph.runs if run.provenance.verb == "reshape")
-    found += [(run.nodes[0], run.operand, run.result) for run in plans if run.operand]
+    plans = (plan_call for plan_call in graph.plan_calls if plan_call.provenance.verb == "reshape")
+    found += [
+        (plan_call.nodes[0], plan_call.operand, plan_call.result)
+        for plan_call in plans
+        if plan_call.operand
+    ]
     return [(node, x, y) for node, x, y in found if 0 not in x.shape and not node.states_order]
 
 
 def _spans(source: Value, result: Value) -> Iterator[_Span]:
-    for before, after in matching_runs(source.shape, result.shape):
+    for before, after in matching_groups(source.shape, result.shape):
         if len(before) > 1 and len(after) > 1:
-            factors = before_recut([x for position in before for x in source.axes[position]])
+            factors = before_uneven_reshape(
+                [x for position in before for x in source.axes[position]]
+            )
             old, new = (
                 tuple(x.shape[i] for i in at) for x, at in ((source, before), (result, after))
             )
             yield _Span(old, sizes_of(factors), new)
 
 
-def _is_skew(source: Value, result: Value) -> bool:
+def _is_relative_shift(source: Value, result: Value) -> bool:
     """Padding and then reshaping shifts each row by one more than the last, on purpose."""
     padding = made_by(unscaled(source), "pad", "concatenate")
     is_padded = padding is not None and len({x.shape for x in padding.inputs}) > 1
     return is_padded and result.shape[-2:] == source.shape[-2:][::-1]
 
 
-def _is_grouped(source: Value, result: Value) -> bool:
+def _is_group_norm(source: Value, result: Value) -> bool:
     """Whether the result serves for statistics within examples, as in a group norm."""
     nodes = [use.node for use in uses(result) if use.node.outputs]
     goes_back = any(node.output.shape == source.shape for node in nodes)
@@ -82,7 +95,7 @@ def _is_grouped(source: Value, result: Value) -> bool:
     return is_within and not is_used and any(x.shape == result.shape for x in spread)
 
 
-def _fault_of(source: Value, result: Value, spans: list[_Span]) -> str | None:
+def _mistake_in(source: Value, result: Value, spans: list[_Span]) -> str | None:
     products = (use.node for use in uses(result) if use.node.name == "dot_general")
     is_attended = any(map(batch_rank, products))
     pairs = [(old, span.new_sizes) for span in spans for old in (span.old_sizes, span.old_factors)]
@@ -99,11 +112,11 @@ def _fault_of(source: Value, result: Value, spans: list[_Span]) -> str | None:
     return None
 
 
-def _is_interleaved(parts: Sizes, wholes: Sizes) -> bool:
+def _is_interleaved(parts: Sizes, merged: Sizes) -> bool:
     """Whether `wholes` are products of `parts`, but only in another order."""
-    if not len(wholes) + 1 < len(parts) <= MOST_FACTORS:
+    if not len(merged) + 1 < len(parts) <= MOST_FACTORS:
         return False
-    return any(set(cuts(wholes)) <= set(cuts(order)) for order in permutations(parts))
+    return any(set(boundaries(merged)) <= set(boundaries(order)) for order in permutations(parts))
 
 
 def _cuts_patches(image: Sizes, other: Sizes) -> bool:
@@ -117,10 +130,10 @@ def _cuts_patches(image: Sizes, other: Sizes) -> bool:
         height, width = b, c
     else:
         return False
-    boundaries = cuts(size for size in other if size != 1)
+    counts = boundaries(size for size in other if size != 1)
     for patch in set(divisors(gcd(height, width))) - {1, width}:
         grid = (*batch, height // patch, width // patch)
-        before = boundaries[: boundaries.index(prod(grid))] if prod(grid) in boundaries else None
-        if before and set(before) <= set(cuts(grid)):
+        before = counts[: counts.index(prod(grid))] if prod(grid) in counts else None
+        if before and set(before) <= set(boundaries(grid)):
             return True
     return False

@@ -27,7 +27,7 @@ def check(facts: Facts) -> Iterator[Problem]:
         if _is_symmetric(softmax, facts.softmaxes):
             continue
         sums, result = list(_sums(softmax, results)), softmax.result
-        for cause, fix, other in _faults(facts, softmax, sums):
+        for cause, fix, other in _mistakes(facts, softmax, sums):
             cause = f"the softmax over axis {softmax.position} of {described(result.axes)} {cause}."
             note = "another axis is summed or picked from here"
             yield Problem(softmax.total, (result.shape,), cause, fix, other, note)
@@ -40,7 +40,7 @@ def _is_symmetric(softmax: Softmax, others: list[Softmax]) -> bool:
     )
 
 
-def _faults(
+def _mistakes(
     facts: Facts, softmax: Softmax, sums: list[_Sum]
 ) -> Iterator[tuple[str, str, Node | None]]:
     position, axes = softmax.position, softmax.result.axes
@@ -57,7 +57,7 @@ def _faults(
             fix = "Name the axis that has the items, or use a sigmoid for a single logit."
             yield "has one item, so its result is always the same", fix, None
         return
-    if any(position in x.axes for x in weighted) or _is_normalized_anew(softmax, sums):
+    if any(position in x.axes for x in weighted) or _is_renormalized(softmax, sums):
         return
     is_first = position == softmax.total.scope.vmaps == 0
     is_batch = is_first and axes[0] in facts.batches
@@ -116,7 +116,7 @@ def _is_weighted(use: Use, softmax: Softmax) -> bool:
     return not (softmax.is_log and any(x.is_constant for x in factors))
 
 
-def _is_normalized_anew(softmax: Softmax, sums: list[_Sum]) -> bool:
+def _is_renormalized(softmax: Softmax, sums: list[_Sum]) -> bool:
     """Whether it is divided by its sum along another axis, as in slot attention."""
     totals = (x.node for x in sums if not x.is_weighted and softmax.position not in x.axes)
     divisions = (use for node in totals for use in uses(node.output) if use.node.name == "div")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..axes.inference import Side
+from ..axes.inference import ArrayAxis
 from ..problems import Problem
 from ..reading.graph import Node
 from .facts import Facts
@@ -10,27 +10,27 @@ from .facts.orders import copies_in, spelled
 
 
 def check(facts: Facts) -> Iterator[Problem]:
-    for node, side, sizes in facts.reordered_splits:
-        yield from _problem(side, f"is later split as {sizes}", node)
-    for node, *sides in facts.reordered_pairs:
+    for node, array_axis, sizes in facts.reordered_splits:
+        yield from _problem(array_axis, f"is later split as {sizes}", node)
+    for node, *array_axes in facts.reordered_pairs:
         # Of two that disagree, tile is the likelier slip than repeat.
-        side, other = sorted(
-            sides, key=lambda x: (not copies_in(x.axis), not copies_in(x.axis[:1]))
+        array_axis, other = sorted(
+            array_axes, key=lambda x: (not copies_in(x.factors), not copies_in(x.factors[:1]))
         )
-        yield from _problem(side, f"meets an axis laid out as {spelled(other.axis)}", node)
+        yield from _problem(array_axis, f"meets an axis laid out as {spelled(other.factors)}", node)
 
 
-def _problem(side: Side, outcome: str, user: Node) -> Iterator[Problem]:
-    copies = copies_in(side.axis)
-    if copies is None or copies.maker is None:
+def _problem(array_axis: ArrayAxis, outcome: str, user: Node) -> Iterator[Problem]:
+    copies = copies_in(array_axis.factors)
+    if copies is None or copies.producer is None:
         return
-    if copies_in(side.axis[:1]):
+    if copies_in(array_axis.factors[:1]):
         function, effect, place = "repeat", "keeps the copies of an item together: a a b b", "after"
     else:
         function, effect, place = "tile", "copies the whole array: a b a b", "before"
     fix = f"Use jnp.{function}, which {effect}."
-    if copies.maker.site.function == function:  # It made a new axis, which was then merged.
+    if copies.producer.site.function == function:  # It made a new axis, which was then merged.
         fix = f"Put the axis of copies {place} the one that it is merged with, which {effect}."
-    cause = f"this makes an axis {spelled(side.axis)}, which {outcome}."
-    shapes = side.value.shape, user.output.shape
-    yield Problem(copies.maker, shapes, cause, fix, user, "the copies are used here")
+    cause = f"this makes an axis {spelled(array_axis.factors)}, which {outcome}."
+    shapes = array_axis.value.shape, user.output.shape
+    yield Problem(copies.producer, shapes, cause, fix, user, "the copies are used here")

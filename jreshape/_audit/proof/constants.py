@@ -21,14 +21,14 @@ class Constants:
         """A NumPy array, or None if they are unknown."""
         needed, pending = set(), [value]
         for current in pending:
-            maker = current.maker
-            if current in self._known or maker in needed:
+            producer = current.producer
+            if current in self._known or producer in needed:
                 continue
-            if maker is None and current.is_concrete:
+            if producer is None and current.is_concrete:
                 self._known[current] = current.known
-            elif maker and _is_repeatable(maker) and prod(current.shape) <= _LARGEST:
-                needed.add(maker)
-                pending += maker.inputs
+            elif producer and _is_repeatable(producer) and prod(current.shape) <= _LARGEST:
+                needed.add(producer)
+                pending += producer.inputs
             else:
                 return None
         # What cannot be computed here, as on a mesh without devices, stays unknown.

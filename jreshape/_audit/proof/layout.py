@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._internals.jaxprs import is_from_collective
 from ..reading.graph import Graph, Node, Value
-from ..reading.reshapes import cuts, matching_runs
+from ..reading.reshapes import boundaries, matching_groups
 from .taints import CLEAN, Taint, laid_along
 
 _Axis = tuple[Value, int]
@@ -31,17 +31,19 @@ class Layout:
 
     def faults(self) -> set[Node]:
         results = [x for x in self.graph.results if x in self.taints]
-        decoys = [axis for x in results for axis in self._decoys(x)]
+        lookalikes = [axis for x in results for axis in self._lookalikes(x)]
         found = self._sources_of_disorder(results)
-        if decoys:  # An all_to_all under vmap is a transposition, but not one that the user wrote.
+        if (
+            lookalikes
+        ):  # An all_to_all under vmap is a transposition, but not one that the user wrote.
             found.update(node for node in self.live if self._is_collective(node))
         if any(self._axis_of(x) is None for x in results):  # A decoy may have been folded.
             unfolded = (node.output for node in self.live if node.name in _UNFOLDINGS)
             unaligned = (x for x in unfolded if x in self.taints and self._axis_of(x) is None)
             copied = (x.output for x in self.live if x.name == "broadcast_in_dim" and x.scope.vmaps)
             suspects = (*unaligned, *filter(self.taints.__contains__, copied))
-            decoys += [axis for x in suspects for axis in self._decoys(x)]
-        return found | self._sources_of_decoys(decoys)
+            lookalikes += [axis for x in suspects for axis in self._lookalikes(x)]
+        return found | self._sources_of_lookalikes(lookalikes)
 
     def _axis_of(self, value: Value) -> int | None:
         """The axis along which each element depends on its own index, or on none."""
@@ -67,25 +69,25 @@ class Layout:
         found, pending = set(), list(filter(is_disordered, results))
         seen = set(pending)
         for value in pending:
-            assert value.maker is not None  # An argument's indices are in order.
-            earlier = list(filter(is_disordered, value.maker.inputs))
-            if not earlier or value.maker.name == "loop_stack":
-                found.add(value.maker)
+            assert value.producer is not None  # An argument's indices are in order.
+            earlier = list(filter(is_disordered, value.producer.inputs))
+            if not earlier or value.producer.name == "loop_stack":
+                found.add(value.producer)
                 continue
             pending += [x for x in earlier if x not in seen]
             seen.update(earlier)
         return found
 
-    def _decoys(self, value: Value) -> list[_Axis]:
+    def _lookalikes(self, value: Value) -> list[_Axis]:
         """The axes that have the size of the named one, and come before it."""
         sizes = value.shape[: self._axis_of(value)]
         return [(value, axis) for axis, size in enumerate(sizes) if size == self.count]
 
-    def _sources_of_decoys(self, pending: list[_Axis]) -> set[Node]:
+    def _sources_of_lookalikes(self, pending: list[_Axis]) -> set[Node]:
         """A decoy is harmless only if it leads back to another axis of a named argument."""
         found, seen = set(), set(pending)
         for value, axis in pending:
-            if node := value.maker:
+            if node := value.producer:
                 earlier = self._axes_before(node, value, axis)
                 if earlier is None:
                     found.add(node)
@@ -103,8 +105,8 @@ class Layout:
         label = node.signature.outputs[node.outputs.index(result)][axis]
         operands = zip(node.inputs, node.signature.inputs, strict=False)
         same = [(x, own.index(label)) for x, own in operands if x in self.taints and label in own]
-        if whole := [(x, at) for x, at in same if x.shape[at] == result.shape[axis]]:
-            return whole
+        if same_size := [(x, at) for x, at in same if x.shape[at] == result.shape[axis]]:
+            return same_size
         if node.name == "loop_stack":
             items = (x for x in self.live if x.name == "loop_item" and x.params is node.params)
             return [(x.inputs[0], 0) for x in items if x.inputs[0] in self.taints] or None
@@ -120,8 +122,8 @@ class Layout:
     def _axes_before_reshape(self, node: Node, axis: int) -> list[_Axis] | None:
         source = node.inputs[0]
         order = node.params["dimensions"] or range(len(source.shape))
-        runs = matching_runs(tuple(source.shape[at] for at in order), node.output.shape)
-        for before, after in runs:
+        groups = matching_groups(tuple(source.shape[at] for at in order), node.output.shape)
+        for before, after in groups:
             if axis in after:
                 varies = any(self.taints[source].shape[order[at]] > 1 for at in before)
                 is_regrouped = len(before) > 1 or len(after) > 1
@@ -151,5 +153,7 @@ def _is_folded(taint: Taint, count: int) -> bool:
             expected += laid_along(np.arange(size) // stride % radix * weight, axis, taint.ndim)
             digits.append((weight, radix))
     digits.sort()
-    is_positional = [weight for weight, _ in digits] == cuts(radix for _, radix in digits)[:-1]
+    is_positional = [weight for weight, _ in digits] == boundaries(radix for _, radix in digits)[
+        :-1
+    ]
     return is_positional and bool(((taint == CLEAN) | (taint == expected)).all())

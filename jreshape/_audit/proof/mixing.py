@@ -80,11 +80,11 @@ class _Interpreter:
         taint = self.taints.get(value)
         return clean(len(value.shape)) if taint is None else taint
 
-    def write(self, node: Node, value: Value, taint: Taint, instead: Taint | None = None) -> None:
+    def write(self, node: Node, value: Value, taint: Taint, fallback: Taint | None = None) -> None:
         """Once a mix is noted, its elements go on with one index, so that later ones show too."""
         if (taint == MIXED).any():
             self.mixing.add(node)
-            taint = np.where(taint == MIXED, CLEAN if instead is None else instead, taint)
+            taint = np.where(taint == MIXED, CLEAN if fallback is None else fallback, taint)
         if (taint == CLEAN).all():
             self.taints.pop(value, None)
         else:
@@ -123,12 +123,12 @@ class _Interpreter:
             self.write(node, node.output, self.read(node.inputs[0]))
         # Only a loop along the named axis needs each of its turns to be followed.
         is_along = any(self.read(node.inputs[0]).shape[0] > 1 for node in items)
-        turns = range(loop.length or 0) if is_along else range(1)
+        iterations = range(loop.length or 0) if is_along else range(1)
         stacked: list[list[Taint]] = [[] for _ in stacks]
-        for turn in turns[::-1] if loop.is_reversed else turns:
+        for iteration in iterations[::-1] if loop.is_reversed else iterations:
             for node in items:
                 taint = self.read(node.inputs[0])
-                self.write(node, node.output, np.asarray(taint[turn % len(taint)]))
+                self.write(node, node.output, np.asarray(taint[iteration % len(taint)]))
             self.run(start, loop.stop)
             while not is_along and self._feed_back(loop, carries, replaces=False):
                 self.run(start, loop.stop)
@@ -163,7 +163,7 @@ def _live_nodes(graph: Graph) -> set[Node]:
     }
     pending = graph.results + [x for node in live for x in node.inputs]
     for value in pending:
-        if value.maker and value.maker not in live:
-            live.add(value.maker)
-            pending += [*value.maker.inputs, *filter(None, [following.get(value)])]
+        if value.producer and value.producer not in live:
+            live.add(value.producer)
+            pending += [*value.producer.inputs, *filter(None, [following.get(value)])]
     return live

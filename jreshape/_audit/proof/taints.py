@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..._core.arguments import Sizes
 from ..reading.graph import Node, Value
-from ..reading.reshapes import matching_runs
+from ..reading.reshapes import matching_groups
 from ..reading.signatures import COLLECTIVES, SCATTERS, Indexing, Signature
 
 Taint: TypeAlias = NDArray[np.int32]
@@ -22,7 +22,7 @@ Known: TypeAlias = Callable[[Value], Any]
 
 CLEAN = -1  # It depends on no index.
 MIXED = -2  # It depends on several.
-_DRAWS = (
+_RANDOM_DRAWS = (
     *("random_bits", "raw_bits", "random_split", "random_fold_in"),
     *("random_gamma", "random_poisson"),
 )
@@ -56,7 +56,7 @@ def _collapsed(taint: Taint, axes: Sequence[int]) -> Taint:
     return np.where(is_shared, highest, MIXED).astype(np.int32)
 
 
-def _spread(taint: Taint, shape: Sizes, axes: Sequence[int]) -> Taint:
+def _expanded(taint: Taint, shape: Sizes, axes: Sequence[int]) -> Taint:
     """Give `axes` their full sizes."""
     sizes = [shape[axis] if axis in axes else size for axis, size in enumerate(taint.shape)]
     return np.broadcast_to(taint, sizes)
@@ -74,7 +74,7 @@ def taints_after(node: Node, operands: Sequence[Taint], known: Known) -> list[Ta
     """The taint of each result. Without a rule, any element may reach any other."""
     if any(0 in x.shape for x in node.outputs) and len(node.outputs) == 1:
         return [clean(len(node.output.shape))]
-    if move := _MOVES.get(node.name):
+    if move := _TAINT_RULES.get(node.name):
         return move(node, operands, known)
     if node.signature is None or is_unknown(node):
         is_tainted = any((taint != CLEAN).any() for taint in operands)
@@ -86,7 +86,7 @@ def is_unknown(node: Node) -> bool:
     """Whether its signature, if it has one, does not tell all that its results depend on."""
     if node.name in COLLECTIVES:
         return not all(type(axis) is int for axis in node.params.get("axes", [None]))
-    if node.name in _DRAWS:
+    if node.name in _RANDOM_DRAWS:
         # Under vmap, a generator such as "rbg" draws for all examples from the first one's key.
         return str(node.inputs[0].dtype) != "key<fry>"
     return node.signature is None
@@ -125,15 +125,15 @@ def _reshape(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]
     order = node.params["dimensions"] or range(operands[0].ndim)
     taint, target = operands[0].transpose(order), node.output.shape
     source, sizes = tuple(node.inputs[0].shape[axis] for axis in order), [1] * len(target)
-    for before, after in matching_runs(source, target):
+    for before, after in matching_groups(source, target):
         if any(taint.shape[axis] != 1 for axis in before):
-            taint = _spread(taint, source, before)
+            taint = _expanded(taint, source, before)
             for axis in after:
                 sizes[axis] = target[axis]
     return [taint.reshape(sizes)]
 
 
-def _cut(taint: Taint, slices: Sequence[slice]) -> Taint:
+def _sliced(taint: Taint, slices: Sequence[slice]) -> Taint:
     pairs = zip(slices, taint.shape, strict=True)
     return np.asarray(taint[tuple(slice(None) if size == 1 else part for part, size in pairs)])
 
@@ -141,12 +141,12 @@ def _cut(taint: Taint, slices: Sequence[slice]) -> Taint:
 def _slice(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]:
     starts, stops = node.params["start_indices"], node.params["limit_indices"]
     steps = node.params["strides"] or (1,) * len(starts)
-    return [_cut(operands[0], [*map(slice, starts, stops, steps)])]
+    return [_sliced(operands[0], [*map(slice, starts, stops, steps)])]
 
 
 def _split(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]:
     axis = node.params["axis"]
-    whole = _spread(operands[0], node.inputs[0].shape, [axis])
+    whole = _expanded(operands[0], node.inputs[0].shape, [axis])
     if node.name == "unstack":
         return [np.asarray(piece) for piece in np.moveaxis(whole, axis, 0)]
     return np.split(whole, np.cumsum(node.params["sizes"])[:-1], axis)
@@ -210,7 +210,7 @@ def _dynamic_slice(node: Node, operands: Sequence[Taint], known: Known) -> list[
     starts = _starts(node, 1, part, known)
     taint = _collapsed(operands[0], [axis for axis, start in enumerate(starts) if start is None])
     slices = [slice(start, (start or 0) + size) for start, size in zip(starts, part, strict=True)]
-    return [reduce(joined, operands[1:], _cut(taint, slices))]
+    return [reduce(joined, operands[1:], _sliced(taint, slices))]
 
 
 def _dynamic_update(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]:
@@ -232,9 +232,9 @@ def _dynamic_update(node: Node, operands: Sequence[Taint], known: Known) -> list
 
 def _component(indices: Value, number: int, known: Known) -> Any:
     """One entry along the last axis of the indices. It may be known though the others are not."""
-    maker, last = indices.maker, len(indices.shape) - 1
-    if maker and maker.name == "concatenate" and maker.params["dimension"] == last:
-        for piece in maker.inputs:
+    producer, last = indices.producer, len(indices.shape) - 1
+    if producer and producer.name == "concatenate" and producer.params["dimension"] == last:
+        for piece in producer.inputs:
             if number < piece.shape[-1]:
                 return _component(piece, number, known)
             number -= piece.shape[-1]
@@ -274,7 +274,7 @@ def _gather(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]:
     return [joined(np.asarray(taint[index]), _of_indices(operands[1], indexing, rank))]
 
 
-def _tells_apart(positions: Any, size: int, updates: Taint) -> bool:
+def _separates_indices(positions: Any, size: int, updates: Taint) -> bool:
     """Whether a scatter can give the indices along an axis different taints."""
     if positions is None:
         return False
@@ -289,7 +289,9 @@ def _scatter(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]
         return [operands[0]]
     positions, indexing = _positions(node, pieces, known)
     updates = joined(operands[2], _of_indices(operands[1], indexing, len(pieces)))
-    is_kept = [_tells_apart(at, size, updates) for at, size in zip(positions, shape, strict=True)]
+    is_kept = [
+        _separates_indices(at, size, updates) for at, size in zip(positions, shape, strict=True)
+    ]
     index: list[Any] = [at if kept else 0 for at, kept in zip(positions, is_kept, strict=True)]
     sizes = [size if kept else 1 for size, kept in zip(shape, is_kept, strict=True)]
     updates, *index = np.broadcast_arrays(updates, *index)
@@ -300,7 +302,7 @@ def _scatter(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]
     return [joined(operands[0], written)]
 
 
-_MOVES: dict[str, Callable[[Node, Sequence[Taint], Known], list[Taint]]] = {
+_TAINT_RULES: dict[str, Callable[[Node, Sequence[Taint], Known], list[Taint]]] = {
     "conv_general_dilated": _convolution,
     "reshape": _reshape,
     "slice": _slice,

@@ -11,7 +11,7 @@ from .signatures import ELEMENTWISE
 
 VIEWS = frozenset(("broadcast_in_dim", "reshape", "squeeze", "transpose"))
 # No search goes further, so that the audit's time stays linear in the depth of a model.
-_REACH = 64
+_SEARCH_LIMIT = 64
 
 CASTS = ("convert_element_type", "copy", "stop_gradient", "stage", "name", "sharding_constraint")
 _RESCALINGS = (*CASTS, "add", "sub", "mul", "div")
@@ -51,8 +51,8 @@ def uses(
 ) -> Iterator[Use]:
     """The uses of `value`, nearest first, and those of the result of each use that `passes`."""
     pending, seen = [(value, positions)], set()
-    for current, where in islice(pending, _REACH):
-        for node in current.users[:_REACH]:
+    for current, where in islice(pending, _SEARCH_LIMIT):
+        for node in current.users[:_SEARCH_LIMIT]:
             use = Use(node, current, where)
             yield use
             if node not in seen and passes(use):
@@ -63,10 +63,10 @@ def uses(
 def history(value: Value, passes: Callable[[Node], bool] = is_pointwise) -> Iterator[Value]:
     """`value` and the arrays that it was made of by nodes that `passes` accepts, nearest first."""
     pending, seen = [value], {value}
-    for current in islice(pending, _REACH):
+    for current in islice(pending, _SEARCH_LIMIT):
         yield current
-        if current.maker and passes(current.maker):
-            operands = [x for x in current.maker.inputs if x.shape and x not in seen]
+        if current.producer and passes(current.producer):
+            operands = [x for x in current.producer.inputs if x.shape and x not in seen]
             seen.update(operands)
             pending += operands
 
@@ -83,7 +83,7 @@ def original(value: Value) -> Value:
 
 
 def made_by(value: Value, *names: str) -> Node | None:
-    return value.maker if value.maker and value.maker.name in names else None
+    return value.producer if value.producer and value.producer.name in names else None
 
 
 def unscaled(value: Value) -> Value:
@@ -98,8 +98,8 @@ def unscaled(value: Value) -> Value:
 
 def literal(value: Value) -> Any:
     """The number in the program's text that fills `value`, or None."""
-    while value.maker and value.maker.name in ("broadcast_in_dim", *CASTS):
-        value = value.maker.inputs[0]
+    while value.producer and value.producer.name in ("broadcast_in_dim", *CASTS):
+        value = value.producer.inputs[0]
     return np.asarray(value.known).item() if not value.shape and value.is_readable else None
 
 
@@ -108,7 +108,7 @@ def takes_diagonal(total: Node) -> bool:
     masking = made_by(total.inputs[0], "select_n", "mul")
     operands = masking.inputs[: 1 + (masking.name == "mul")] if masking else ()
     return any(
-        x.is_constant and x.shape and x.maker.site == total.site for x in operands if x.maker
+        x.is_constant and x.shape and x.producer.site == total.site for x in operands if x.producer
     )
 
 
@@ -129,6 +129,10 @@ def position_before(node: Node, operand: Value, position: int) -> int | None:
 
 def as_written(operand: Value, node: Node) -> Value:
     """An operand as the user gave it to the call, before JAX broadcast it."""
-    while (maker := operand.maker) and maker.name == "broadcast_in_dim" and maker.site == node.site:
-        operand = maker.inputs[0]
+    while (
+        (producer := operand.producer)
+        and producer.name == "broadcast_in_dim"
+        and producer.site == node.site
+    ):
+        operand = producer.inputs[0]
     return operand

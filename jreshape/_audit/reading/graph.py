@@ -20,17 +20,17 @@ import numpy as np
 
 from ..._core.arguments import Sizes
 from ..._internals.jaxprs import expansion_of, operation_of, pure_form_of
-from .nodes import PATTERN_AUTHORS, Input, Loop, Node, Run, Value
+from .nodes import PATTERN_AUTHORS, Input, Loop, Node, PlanCall, Value
 from .signatures import has_rule, signature_of
 from .sources import Scope, Site, scope_of, site_of
 
-__all__ = ["PATTERN_AUTHORS", "Graph", "Input", "Loop", "Node", "Run", "Value"]
+__all__ = ["PATTERN_AUTHORS", "Graph", "Input", "Loop", "Node", "PlanCall", "Value"]
 
 
 class _Context(NamedTuple):
     site: Site
     scope: Scope
-    run: Run | None
+    plan_call: PlanCall | None
     conditions: tuple[Value, ...] = ()  # They decide whether, or how often, an equation runs.
 
 
@@ -48,7 +48,7 @@ class Graph:
     def __init__(self, closed: Any, inputs: Sequence[Input], site: Site) -> None:
         """`inputs` describes the jaxpr's arguments, and `site` is for equations without a line."""
         self.nodes: list[Node] = []
-        self.runs: list[Run] = []
+        self.plan_calls: list[PlanCall] = []
         self.sources: list[Value] = []
         self.opaque: list[Node] = []
         self.alignments: Any = None
@@ -62,7 +62,9 @@ class Graph:
             value.leaf = leaf
         context = _Context(site, Scope(), None)
         self.results = self._inline(closed, self.arguments, context, is_outermost=True)
-        self.results += [new for old, new in self._contents.items() if not old.maker and new != old]
+        self.results += [
+            new for old, new in self._contents.items() if not old.producer and new != old
+        ]
         self.forward = [node for node in self.nodes if not node.scope.is_backward]
 
     def _source(self, var: Any, known: Any = None) -> Value:
@@ -93,21 +95,23 @@ class Graph:
                 return self._source(var, var.val)
             return values.get(var) or values.setdefault(var, self._source(var))
 
-        runs: dict[int, Run] = {}
+        plan_calls: dict[int, PlanCall] = {}
         traceback, site = None, outer.site
         starts = [len(self.nodes)]
         for equation in jaxpr.eqns:
             source = equation.source_info
             if source.traceback is not traceback:
                 traceback, site = source.traceback, site_of(source.traceback, outer.site)
-            scope, run = scope_of(source.name_stack, outer.scope), outer.run
-            if run is None and scope.plan is not None and not scope.is_backward:
-                if id(scope.plan) not in runs:
-                    runs[id(scope.plan)] = Run(scope.plan.provenance)
-                    self.runs.append(runs[id(scope.plan)])
-                run = runs[id(scope.plan)]
+            scope, plan_call = scope_of(source.name_stack, outer.scope), outer.plan_call
+            if plan_call is None and scope.plan is not None and not scope.is_backward:
+                if id(scope.plan) not in plan_calls:
+                    plan_calls[id(scope.plan)] = PlanCall(scope.plan.provenance)
+                    self.plan_calls.append(plan_calls[id(scope.plan)])
+                plan_call = plan_calls[id(scope.plan)]
             inputs = [read(var) for var in equation.invars]
-            results = self._expand(equation, inputs, _Context(site, scope, run, outer.conditions))
+            results = self._expand(
+                equation, inputs, _Context(site, scope, plan_call, outer.conditions)
+            )
             values.update(zip(equation.outvars, results, strict=True))
             starts.append(len(self.nodes))
         if is_outermost:
@@ -131,8 +135,8 @@ class Graph:
 
     def _call(self, equation: Any, inputs: list[Value], context: _Context) -> list[Value] | None:
         body = next(_bodies_in(equation.params))
-        is_whole = len(getattr(body, "jaxpr", body).invars) == len(inputs)
-        return self._inline(body, inputs, context) if is_whole else None
+        takes_all_inputs = len(getattr(body, "jaxpr", body).invars) == len(inputs)
+        return self._inline(body, inputs, context) if takes_all_inputs else None
 
     def _lowered(self, equation: Any, inputs: list[Value], context: _Context) -> list[Value] | None:
         body = _attempt(expansion_of, equation)
@@ -199,10 +203,10 @@ class Graph:
         first_state, loop = tested + params["body_nconsts"], Loop(None)
         state = self._open(loop, inputs[first_state:], references, context)
         arrays = state[: len(equation.outvars)]
-        (goes_on,) = self._inline(params["cond_jaxpr"], inputs[:tested] + arrays, context)
-        inner = context._replace(conditions=(*context.conditions, goes_on))
+        (continues,) = self._inline(params["cond_jaxpr"], inputs[:tested] + arrays, context)
+        inner = context._replace(conditions=(*context.conditions, continues))
         results = self._inline(params["body_jaxpr"], inputs[tested:first_state] + arrays, inner)
-        return self._close(loop, state, results, references, goes_on, context)
+        return self._close(loop, state, results, references, continues, context)
 
     def _unknown(self, equation: Any, inputs: list[Value], context: _Context) -> list[Value]:
         """One node, which may write each reference that it reaches. Its bodies are read apart."""
@@ -264,12 +268,12 @@ class Graph:
         state: list[Value],
         results: list[Value],
         references: list[Value],
-        goes_on: Value,
+        continues: Value,
         context: _Context,
     ) -> list[Value]:
         following = (*results, *map(self._read, references))
         loop.stop, loop.feedback = len(self.nodes), list(zip(state, following, strict=True))
-        last = [self._choice(goes_on, (new, old), context) for old, new in loop.feedback]
+        last = [self._choice(continues, (new, old), context) for old, new in loop.feedback]
         return self._store(references, last)
 
     def _choice(self, selector: Value, options: Sequence[Value], context: _Context) -> Value:
@@ -287,8 +291,8 @@ class Graph:
         if not context.scope.is_backward:
             for value in inputs:
                 value.users.append(node)
-            if context.run:
-                context.run.nodes.append(node)
+            if context.plan_call:
+                context.plan_call.nodes.append(node)
         return node
 
 

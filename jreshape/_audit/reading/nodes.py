@@ -39,7 +39,7 @@ class Value:
 
     shape: Sizes
     dtype: Any
-    maker: "Node | None" = None
+    producer: "Node | None" = None
     known: Any = None
     users: "list[Node]" = field(default_factory=list)
     axes: tuple[Any, ...] = ()
@@ -65,7 +65,7 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class PlanCall:
     """One run of a jreshape plan, with the nodes of its forward pass."""
 
     provenance: Provenance
@@ -75,7 +75,7 @@ class Run:
     def operand(self) -> Value | None:
         """The first array that it reads from outside."""
         arrays = (x for node in self.nodes for x in node.inputs if x.shape or x.known is None)
-        outside = (x for x in arrays if x.maker is None or x.maker.run is not self)
+        outside = (x for x in arrays if x.producer is None or x.producer.plan_call is not self)
         rank = len(self.provenance.input_shape)
         return next((x for x in outside if len(x.shape) >= rank), None)
 
@@ -86,7 +86,7 @@ class Run:
         mapped = len(self.operand.shape) - len(self.provenance.input_shape) if self.operand else 0
         shape = self.provenance.output_shape
         alike = [x for x in made if x.shape[mapped:] == shape] or made
-        used = [x for x in alike if any(user.run is not self for user in x.users)]
+        used = [x for x in alike if any(user.plan_call is not self for user in x.users)]
         return (used or alike)[-1]
 
 
@@ -100,7 +100,7 @@ class Node:
     outputs: list[Value]
     site: Site
     scope: Scope
-    run: Run | None
+    plan_call: PlanCall | None
     index: int
     equation: Any = None
     signature: Signature | None = None
@@ -112,8 +112,8 @@ class Node:
     @property
     def states_order(self) -> bool:
         """Whether the call says where each axis goes, as a pattern does and sizes do not."""
-        if self.run:
-            return self.run.provenance.states_order
+        if self.plan_call:
+            return self.plan_call.provenance.states_order
         has_order = self.name == "reshape" and bool(self.params["dimensions"])
         return has_order or self.site.author in PATTERN_AUTHORS
 

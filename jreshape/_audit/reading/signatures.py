@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.arguments import Sizes
-from .reshapes import matching_runs
+from .reshapes import matching_groups
 
 Labels: TypeAlias = tuple[Hashable, ...]
 Shapes: TypeAlias = Sequence[Sizes]
@@ -124,7 +124,7 @@ def _elementwise(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
 
 
 @_rule("device_put", "optimization_barrier")
-def _side_by_side(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
+def _pass_through(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
     labels = [
         _positions_except(shape, range(len(shape)), number) for number, shape in enumerate(inputs)
     ]
@@ -155,7 +155,7 @@ def _reshape(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
     order = params["dimensions"] or range(len(source))
     labels = list(_positions_except(target, range(len(target)), "result"))
     if 0 not in source:
-        for before, after in matching_runs(tuple(source[axis] for axis in order), target):
+        for before, after in matching_groups(tuple(source[axis] for axis in order), target):
             if len(before) == len(after) == 1:
                 labels[after[0]] = order[before[0]]
     return Signature([_positions(source)], [tuple(labels)])
@@ -193,13 +193,13 @@ def _stack(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
 @_rule("dot_general")
 def _contraction(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
     summed, batch = params["dimension_numbers"]
-    sides, free = [], []
-    for side, shape in enumerate(inputs):
-        shared = {axis: ("summed", i) for i, axis in enumerate(summed[side])}
-        shared |= {axis: ("batch", i) for i, axis in enumerate(batch[side])}
-        sides.append(tuple(shared.get(axis, (side, axis)) for axis in range(len(shape))))
-        free += [(side, axis) for axis in range(len(shape)) if axis not in shared]
-    return Signature(sides, [(*(("batch", i) for i in range(len(batch[0]))), *free)])
+    operands, free = [], []
+    for operand, shape in enumerate(inputs):
+        shared = {axis: ("summed", i) for i, axis in enumerate(summed[operand])}
+        shared |= {axis: ("batch", i) for i, axis in enumerate(batch[operand])}
+        operands.append(tuple(shared.get(axis, (operand, axis)) for axis in range(len(shape))))
+        free += [(operand, axis) for axis in range(len(shape)) if axis not in shared]
+    return Signature(operands, [(*(("batch", i) for i in range(len(batch[0]))), *free)])
 
 
 @_rule("ragged_dot_general")
@@ -218,7 +218,8 @@ def _ragged_contraction(params: Any, inputs: Shapes, outputs: Shapes) -> Signatu
 def _convolution(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
     image, kernel, result = params["dimension_numbers"]
     labels: list[dict[int, Hashable]] = [
-        {axis: (side, axis) for axis in spec} for side, spec in enumerate((image, kernel, result))
+        {axis: (operand, axis) for axis in spec}
+        for operand, spec in enumerate((image, kernel, result))
     ]
     if params["batch_group_count"] == 1:
         labels[0][image[0]] = labels[2][result[0]] = "batch"
@@ -302,11 +303,11 @@ def _concatenate(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
 
 @_rule("dynamic_update_slice")
 def _update(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
-    whole, part = (
+    target, part = (
         _positions(outputs[0]),
         _positions_except(inputs[1], _resized(inputs, inputs[1:2]), "part"),
     )
-    return Signature([whole, part, *[()] * (len(inputs) - 2)], [whole])
+    return Signature([target, part, *[()] * (len(inputs) - 2)], [target])
 
 
 class Indexing(NamedTuple):

@@ -9,7 +9,7 @@ from ..._core.symbolic import is_symbolic
 from ..axes.factors import described
 from ..findings import Place
 from ..reading.dataflow import as_written
-from ..reading.graph import PATTERN_AUTHORS, Graph, Node, Run, Value
+from ..reading.graph import PATTERN_AUTHORS, Graph, Node, PlanCall, Value
 from ..reading.signatures import ELEMENTWISE
 from ..reading.sources import USER
 from .report import ShapeStep, direct_edges
@@ -27,9 +27,9 @@ _AUTHORS = (USER, "jreshape", *PATTERN_AUTHORS)
 
 def steps_in(graph: Graph) -> list[tuple[Node, ShapeStep]]:
     """Each step, in program order, with the node that ends it."""
-    steps = [_plan_step(run) for run in graph.runs if run.nodes]
-    for (site, run), call in groupby(graph.forward, lambda node: (node.site, node.run)):
-        if run is None and site.author in _AUTHORS:
+    steps = [_plan_step(plan_call) for plan_call in graph.plan_calls if plan_call.nodes]
+    for (site, plan_call), call in groupby(graph.forward, lambda node: (node.site, node.plan_call)):
+        if plan_call is None and site.author in _AUTHORS:
             steps += _call_steps([node for node in call if node.name not in _BOOKKEEPING])
     return sorted(steps, key=lambda entry: entry[0].index)
 
@@ -42,19 +42,23 @@ def opaque_in(graph: Graph) -> list[Place]:
 def places_of(nodes: Iterable[Node]) -> list[Place]:
     """The distinct lines and operations of `nodes`, in program order."""
     places = (
-        Place(node.site.file, node.site.line, node.run.provenance.verb if node.run else node.name)
+        Place(
+            node.site.file,
+            node.site.line,
+            node.plan_call.provenance.verb if node.plan_call else node.name,
+        )
         for node in sorted(nodes, key=lambda node: node.index)
     )
     return list(dict.fromkeys(places))
 
 
-def _plan_step(run: Run) -> tuple[Node, ShapeStep]:
-    plan, result, source = run.provenance, run.result, run.operand
+def _plan_step(plan_call: PlanCall) -> tuple[Node, ShapeStep]:
+    plan, result, source = plan_call.provenance, plan_call.result, plan_call.operand
     is_mapped = source is not None and len(source.shape) > len(plan.input_shape)
     if source is None or not (is_mapped or source.shape == plan.input_shape):
         source = Value(plan.input_shape, result.dtype)
     # What a derivative rule adds later may have lost the user's line.
-    first, last = run.nodes[0], result.maker or run.nodes[-1]
+    first, last = plan_call.nodes[0], result.producer or plan_call.nodes[-1]
     return last, _step(plan.verb, source, result, plan.moves_data, first, plan.shapes)
 
 
@@ -75,8 +79,8 @@ def _call_steps(call: Sequence[Node]) -> Iterator[tuple[Node, ShapeStep]]:
                 for operand in node.inputs:
                     written = as_written(operand, node)
                     # vmap itself stretches an operand that it does not map.
-                    whole = (node.output.shape[n:] for n in range(node.scope.vmaps + 1))
-                    if written.shape not in ((), *whole):
+                    unmapped = (node.output.shape[n:] for n in range(node.scope.vmaps + 1))
+                    if written.shape not in ((), *unmapped):
                         yield node, _step("implicit broadcast", written, node.output, False, node)
 
 

@@ -12,7 +12,7 @@ from .classes import AxisClasses
 from .misplacements import misplacements
 from .orders import reordered_pairs, reordered_splits
 from .softmaxes import softmaxes_in
-from .weights import weight_side
+from .weights import weight_operand
 
 
 class Facts:
@@ -24,7 +24,7 @@ class Facts:
         self.graph, self.alignments, self._statements = graph, alignments, statements
         self._nodes: dict[str, list[Node]] = {}
         for node in graph.forward:
-            if node.run is None:
+            if node.plan_call is None:
                 self._nodes.setdefault(node.name, []).append(node)
         self.classes = AxisClasses(graph, self.alignments)
         self.softmaxes = softmaxes_in(graph)
@@ -40,8 +40,11 @@ class Facts:
     def batches(self) -> set[Axis]:
         """The first axis of each argument that has several and is no layer's weights."""
         kernels = (node.inputs[1] for node in self.nodes("conv_general_dilated"))
-        sides = ((node, weight_side(node)) for node in self.nodes("dot_general"))
-        weights = [*kernels, *(node.inputs[side] for node, side in sides if side is not None)]
+        products = ((node, weight_operand(node)) for node in self.nodes("dot_general"))
+        weights = [
+            *kernels,
+            *(node.inputs[operand] for node, operand in products if operand is not None),
+        ]
         weights += [node.inputs[0] for node in self.nodes("gather") if node.inputs[0].kind == "f"]
         used = {id(x.leaf) for x in weights}
         data = (x for x in self.graph.arguments if len(x.shape) > 1 and id(x.leaf) not in used)

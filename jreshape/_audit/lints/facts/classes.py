@@ -16,7 +16,7 @@ from ...axes.factors import Axis, AxisFactor, is_promoted, is_uniform, sizes_of,
 from ...axes.inference import Alignment
 from ...reading.graph import Graph, Node, Value
 from ...reading.signatures import CONTRACTIONS, ELEMENTWISE
-from .weights import summed_axes, weight_side
+from .weights import summed_axes, weight_operand
 
 
 class Role(Flag):
@@ -43,7 +43,7 @@ class AxisClasses:
 
     def __init__(self, graph: Graph, alignments: Iterable[Alignment]) -> None:
         self._parents: dict[AxisFactor, AxisFactor] = {}
-        self._apart: dict[AxisFactor, dict[AxisFactor, Node]] = defaultdict(dict)
+        self._different: dict[AxisFactor, dict[AxisFactor, Node]] = defaultdict(dict)
         self._roles: dict[AxisFactor, Role] = {}
         self.collisions: list[Collision] = []
         self.reorderings: list[Alignment] = []  # These have the same factors in different orders.
@@ -54,8 +54,8 @@ class AxisClasses:
         for node in graph.forward:
             if node.name in CONTRACTIONS:
                 self._learn_from(node)
-        self._own_roles = dict(self._roles)
-        for _, group in groupby(sorted(alignments, key=_room_for_a_mistake), _operand):
+        self._direct_roles = dict(self._roles)
+        for _, group in groupby(sorted(alignments, key=_risk_of_mistake), _operand):
             # The axes of one operand are judged together, or the first would hide a swap.
             verdicts = [self._judge(alignment) for alignment in group]
             for first, second in chain(*verdicts):
@@ -76,16 +76,16 @@ class AxisClasses:
         """A node that shows two axes to differ."""
         if len(first) != 1 or len(second) != 1:
             return None
-        return self._apart[self.root(first[0])].get(self.root(second[0]))
+        return self._different[self.root(first[0])].get(self.root(second[0]))
 
     def role(self, factor: AxisFactor) -> Role:
         """What layers take it for. A part without a role has that of the whole."""
         role = self._roles.get(self.root(factor), Role.NONE)
-        return role or (self.role(factor.whole) if factor.whole else role)
+        return role or (self.role(factor.split_from) if factor.split_from else role)
 
-    def own_role(self, factor: AxisFactor) -> Role:
+    def direct_role(self, factor: AxisFactor) -> Role:
         """What the layers that it went through take it for, whatever it has met."""
-        return self._own_roles.get(factor.prototype, Role.NONE)
+        return self._direct_roles.get(factor.prototype, Role.NONE)
 
     def _learn_from(self, node: Node) -> None:
         (left, right), result = node.inputs, node.output
@@ -97,7 +97,7 @@ class AxisClasses:
         (summed, _), (batch, _) = node.params["dimension_numbers"]
         end_of_left = len(left.shape) - len(summed)
         free = result.axes[len(batch) : end_of_left], result.axes[end_of_left:]
-        if (weights := weight_side(node)) is not None:
+        if (weights := weight_operand(node)) is not None:
             data = node.inputs[1 - weights]
             inputs = [data.axes[axis] for axis in summed_axes(node, 1 - weights)]
             # A square matrix that no layer made may be a graph's, whose two axes are one.
@@ -123,12 +123,12 @@ class AxisClasses:
     def _separate(self, first: Axis, second: Axis, node: Node) -> None:
         for a, b in product(map(self.root, first), map(self.root, second)):
             if a is not b and a.size != 1 and b.size != 1:
-                self._apart[a].setdefault(b, node)
-                self._apart[b].setdefault(a, node)
+                self._different[a].setdefault(b, node)
+                self._different[b].setdefault(a, node)
 
     def _judge(self, alignment: Alignment) -> list[tuple[AxisFactor, AxisFactor]]:
         """Note a contradiction, or else return the factors that the alignment makes the same."""
-        first, second = alignment.first.axis, alignment.second.axis
+        first, second = alignment.first.factors, alignment.second.factors
         if self.is_reordered(first, second):
             self.reorderings.append(alignment)
             return []
@@ -136,7 +136,7 @@ class AxisClasses:
             return []  # One iota may count along several axes.
         pairs = [
             (a, b)
-            for (a, place), (b, other_place) in product(_placed(first), _placed(second))
+            for (a, place), (b, other_place) in product(_with_strides(first), _with_strides(second))
             if place == other_place and not (a.is_copy or b.is_copy)
         ]
         reason = next(filter(None, (self.reason((a,), (b,)) for a, b in pairs)), None)
@@ -145,8 +145,8 @@ class AxisClasses:
         is_stretched = proper_position is not None and is_uniform(small.axes[proper_position])
         if reason and not is_stretched and self._is_square(alignment):  # The reason was wrong.
             for a, b in pairs:
-                self._apart[self.root(a)].pop(self.root(b), None)
-                self._apart[self.root(b)].pop(self.root(a), None)
+                self._different[self.root(a)].pop(self.root(b), None)
+                self._different[self.root(b)].pop(self.root(a), None)
         elif reason or proper_position is not None:
             self.collisions.append(Collision(alignment, reason, proper_position))
             return []
@@ -170,19 +170,19 @@ class AxisClasses:
         large, small = alignment.first.value, alignment.second.value
         if alignment.node.name not in ELEMENTWISE:
             return None
-        axis = alignment.second.axis
-        is_at_home = self.same(axis, alignment.first.axis)
+        axis = alignment.second.factors
+        is_in_place = self.same(axis, alignment.first.factors)
         for position, other in enumerate(large.axes):
             if position == alignment.first.position or sizes_of(other) != sizes_of(axis):
                 continue
-            is_there = other == axis or (not is_at_home and self.same(other, axis))
+            is_there = other == axis or (not is_in_place and self.same(other, axis))
             if is_there and not self.same(small.axes[position], axis):
                 return position
         return None
 
     def is_reordered(self, first: Axis, second: Axis) -> bool:
         """Whether two merged axes have the same factors in different orders."""
-        first, second = _as_split(first, second), _as_split(second, first)
+        first, second = _split_like(first, second), _split_like(second, first)
         if len(first) == 1 or len(second) == 1:
             return False
         sizes = sizes_of(first), sizes_of(second)
@@ -191,26 +191,26 @@ class AxisClasses:
         if all(a.is_copy != b.is_copy for a, b in zip(first, second, strict=False)):
             return False  # Each is copied along the other, which makes all pairs.
         a, b = (
-            {(self.root(x), x.size, place) for x, place in _placed(axis) if not x.is_copy}
+            {(self.root(x), x.size, place) for x, place in _with_strides(axis) if not x.is_copy}
             for axis in (first, second)
         )
         return bool({entry[:2] for entry in a - b} & {entry[:2] for entry in b - a})
 
     def _unite(self, first: AxisFactor, second: AxisFactor) -> None:
         kept, merged = self.root(first), self.root(second)
-        if kept is merged or merged in self._apart[kept]:
+        if kept is merged or merged in self._different[kept]:
             return
-        if len(self._apart[kept]) < len(self._apart[merged]):
+        if len(self._different[kept]) < len(self._different[merged]):
             kept, merged = merged, kept
         self._parents[merged] = kept
         self._roles[kept] = self._roles.get(kept, Role.NONE) | self._roles.get(merged, Role.NONE)
-        for other, reason in self._apart.pop(merged).items():
-            del self._apart[other][merged]
-            self._apart[other].setdefault(kept, reason)
-            self._apart[kept].setdefault(other, reason)
+        for other, reason in self._different.pop(merged).items():
+            del self._different[other][merged]
+            self._different[other].setdefault(kept, reason)
+            self._different[kept].setdefault(other, reason)
 
 
-def _as_split(axis: Axis, copied: Axis) -> Axis:
+def _split_like(axis: Axis, copied: Axis) -> Axis:
     """Beside copies, an axis counts as the two parts that it is split into elsewhere."""
     if len(axis) > 1 or len(copied) != 2 or not any(factor.is_copy for factor in copied):
         return axis
@@ -218,13 +218,13 @@ def _as_split(axis: Axis, copied: Axis) -> Axis:
     return splits.get(copied[0].size) or splits.get(copied[1].size) or axis
 
 
-def _placed(axis: Axis) -> Iterator[tuple[AxisFactor, tuple[int, int]]]:
+def _with_strides(axis: Axis) -> Iterator[tuple[AxisFactor, tuple[int, int]]]:
     """Each factor, with its size and its stride."""
     for i, factor in enumerate(axis):
         yield factor, (factor.size, prod(sizes_of(axis[i + 1 :])))
 
 
-def _room_for_a_mistake(alignment: Alignment) -> tuple[int, int]:
+def _risk_of_mistake(alignment: Alignment) -> tuple[int, int]:
     """Arrays of one shape are seldom lined up wrongly, and a broadcast by JAX most often.
 
     Among broadcasts, more axes leave more room for a mistake.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...axes.factors import is_promoted, is_uniform, varying_rank
-from ...axes.inference import Alignment, Side
+from ...axes.inference import Alignment, ArrayAxis
 from ...reading.dataflow import Use, history, is_one_to_one, made_by, takes_diagonal, uses
 from ...reading.graph import Node, Value
 from ...reading.signatures import REDUCTIONS
@@ -30,7 +30,7 @@ def misplacements(classes: AxisClasses) -> Iterator[Misplacement]:
         node, large, small = alignment
         if position is None or not is_uniform(small.value.axes[position]):
             continue
-        roles = {classes.role(side.axis[0]) for side in (large, small)}
+        roles = {classes.role(array_axis.factors[0]) for array_axis in (large, small)}
         if roles != {Role.ITEM, Role.FEATURE} and _is_also_placed(small, position, large.value):
             continue
         reductions = (made_by(x, *REDUCTIONS) for x in history(small.value))
@@ -42,7 +42,7 @@ def misplacements(classes: AxisClasses) -> Iterator[Misplacement]:
         # Indexing with None shows that the user meant this axis. That is suspect only where the
         # smaller operand is a reduction of the larger one.
         is_own = reduction is not None and large.value in history(reduction.inputs[0])
-        is_derived = reduction is not None or large.value.axes[position] == small.axis
+        is_derived = reduction is not None or large.value.axes[position] == small.factors
         # An input with two axes of one size may be square by nature.
         is_batch = position == node.scope.vmaps and large.value.leaf is None
         if reason or is_own or (is_promoted(small.value, node) and (is_derived or is_batch)):
@@ -75,10 +75,10 @@ def _is_recursion(alignment: Alignment, position: int, reduction: Node | None) -
     return False
 
 
-def _is_also_placed(small: Side, position: int, large: Value) -> bool:
+def _is_also_placed(small: ArrayAxis, position: int, large: Value) -> bool:
     """In d[:, None] * a * d the vector goes on both axes, so the matrix is square by nature."""
     users = (user for source in history(small.value, is_one_to_one) for user in source.users)
     views = (user.output for user in users if user.name == "broadcast_in_dim")
-    placed = (x for x in views if x.axes[position : position + 1] == (small.axis,))
+    placed = (x for x in views if x.axes[position : position + 1] == (small.factors,))
     results = (x for view in placed for use in uses(view) for x in use.node.outputs)
     return any(result.shape == large.shape for result in results)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...axes.factors import Axis, varying_rank
 from ...reading.dataflow import history, is_one_to_one, is_pointwise, made_by, position_before, uses
 from ...reading.graph import Graph, Node, Value
-from .weights import batch_rank, summed_axes, weight_side
+from .weights import batch_rank, summed_axes, weight_operand
 
 _MASKINGS = ("mul", "select_n", "convert_element_type")
 _SHIFTS = ("sub", "select_n", "convert_element_type")
@@ -41,7 +41,7 @@ class Softmax(NamedTuple):
     @property
     def is_attention(self) -> bool:
         """Whether the logits compare two arrays of data, and do not come from a layer."""
-        return self.product is not None and weight_side(self.product) is None
+        return self.product is not None and weight_operand(self.product) is None
 
     @property
     def has_queries(self) -> bool:
@@ -53,7 +53,7 @@ class Softmax(NamedTuple):
 
 
 def softmaxes_in(graph: Graph) -> list[Softmax]:
-    sums = (node for node in graph.forward if node.name == "reduce_sum" and node.run is None)
+    sums = (node for node in graph.forward if node.name == "reduce_sum" and node.plan_call is None)
     return list(filter(None, map(_softmax_at, sums)))
 
 
@@ -77,7 +77,7 @@ def _masks_and_product_behind(
 ) -> tuple[list[Mask], Node | None]:
     """Follow the logits back to the product that made them."""
     masks = []
-    while (node := logits.maker) and is_pointwise(node) and position is not None:
+    while (node := logits.producer) and is_pointwise(node) and position is not None:
         operands = [x for x in node.inputs[node.name == "select_n" :] if x.shape]
         if not operands:
             break

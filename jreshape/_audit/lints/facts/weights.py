@@ -6,9 +6,9 @@ from ...reading.dataflow import original
 from ...reading.graph import Node
 
 
-def summed_axes(product: Node, side: int) -> Sequence[int]:
+def summed_axes(product: Node, operand: int) -> Sequence[int]:
     """The axes of one operand that a dot_general contracts."""
-    return product.params["dimension_numbers"][0][side]
+    return product.params["dimension_numbers"][0][operand]
 
 
 def batch_rank(product: Node) -> int:
@@ -16,7 +16,7 @@ def batch_rank(product: Node) -> int:
     return len(product.params["dimension_numbers"][1][0])
 
 
-def weight_side(product: Node) -> int | None:
+def weight_operand(product: Node) -> int | None:
     """Which operand of a contraction is a layer's weights, if that can be told.
 
     A parameter is. Of plain arrays it is an input that does not give the result its first axis,
@@ -36,16 +36,16 @@ def weight_side(product: Node) -> int | None:
         inputs = [x.leaf is not None for x in (left, right)]
         if sum(inputs) != 1:
             return None
-        side = inputs.index(True)
+        operand = inputs.index(True)
     else:
-        side = 1 - _side_of_first_axis(product)
-    weights, data = product.inputs[side], product.inputs[1 - side]
+        operand = 1 - _operand_with_first_axis(product)
+    weights, data = product.inputs[operand], product.inputs[1 - operand]
     # `images @ texts.T`, of two arrays with one shape, compares two batches.
     is_batch = original(weights).shape == data.shape
-    return None if weights.leaf is None or weights.leaf is data.leaf or is_batch else side
+    return None if weights.leaf is None or weights.leaf is data.leaf or is_batch else operand
 
 
-def _side_of_first_axis(product: Node) -> int:
+def _operand_with_first_axis(product: Node) -> int:
     """An einsum may swap its operands, and then transpose the result."""
     users = (x for x in product.output.users if x.name == "transpose" and x.site == product.site)
     first = next((x.params["permutation"][0] for x in users), 0)
