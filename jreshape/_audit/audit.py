@@ -31,7 +31,8 @@ def audit(
 
     Args:
         fn: Any JAX function, NNX module or Linen module. It is traced and never run. Each Flax
-            model is left as it was, also if `fn` raises. Other side effects stand, as under `jit`.
+            model is left as it was, also if `fn` raises. Other side effects remain, as under
+            `jit`.
         *args: Its arguments. Arrays and `jax.ShapeDtypeStruct`s in them are traced, and may be
             wrapped by `named`. All else is passed as it is.
         collectives: Whether to compile `fn` as well, to list all its communication between
@@ -71,7 +72,7 @@ def audit(
 
 
 def findings_in(graph: Graph | None, recorded: Recording | None = None) -> list[Finding]:
-    """Check the names, and then run the lints. Errors come first, then the program's order."""
+    """Check the names, and then run the lints. Errors come first, and then program order."""
     problems = [(NAME_MISMATCH, problem) for problem in name_mismatches(graph, recorded)]
     if graph is not None:
         facts = Facts(graph, infer(graph), recorded.statements() if recorded else ())
@@ -87,7 +88,7 @@ def findings_in(graph: Graph | None, recorded: Recording | None = None) -> list[
 
 
 def _without_repeats(problems: list[tuple[str, Problem]]) -> list[tuple[str, Problem]]:
-    """A rule reports a line once, and not at all if a more specific rule has explained it."""
+    """Keep one problem for each rule and line, unless a more specific rule explains that line."""
     rules_by_line: dict[tuple[str, int], list[str]] = {}
     # A mismatch may be shown inside an installed package, and a lint's finding at its caller.
     mismatched = {problem.at for rule, problem in problems if rule == NAME_MISMATCH}
@@ -103,7 +104,7 @@ def _without_repeats(problems: list[tuple[str, Problem]]) -> list[tuple[str, Pro
 
 
 def _is_stated_by_apply(problem: Problem) -> bool:
-    """Whether it is about how the operands of `jrs.apply` line up, which its pattern states."""
+    """Whether a problem is about how `jrs.apply` lines up its operands, as its pattern asks."""
 
     def is_inside(node: Node | None) -> bool:
         return node is not None and any(code is apply.__code__ for code, _ in node.site.stack)

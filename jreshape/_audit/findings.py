@@ -79,13 +79,13 @@ def _source(file: str, line: int) -> list[str]:
 
 
 def totals(findings: Iterable[Finding]) -> str:
-    """Such as "1 error, 0 warnings"."""
+    """Count the findings, as in "1 error, 0 warnings"."""
     counts = Counter(finding.severity for finding in findings)
     return f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}"
 
 
 def shown(file: str, folder: Path | None = None) -> str:
-    """The path from `folder` or the working directory. A notebook cell goes by its number."""
+    """The path relative to `folder` or the working directory, or a notebook cell's number."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     if cell := shell and shell.compile.format_code_name(file):
         return cell[1]

@@ -16,9 +16,14 @@ class Located(Protocol):
 
 
 class Problem(NamedTuple):
-    """`other` is what disagrees with `at`, and `note` says how.
+    """A finding that still refers to the graph.
 
-    A finding is shown at the user's line, or else in the installed package's function `shown_in`.
+    Attributes:
+        at: Where the mistake most likely is.
+        other: The node or statement that disagrees with `at`, if there is one.
+        note: What to print beside the line of `other`.
+        shown_in: The function of an installed package in which to show the finding. If it is None,
+            the finding is shown at the user's line.
     """
 
     at: Located

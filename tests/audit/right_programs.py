@@ -312,6 +312,44 @@ NO_MASK = {
 }
 
 
+def pairs_by_name(column: Float[Array, "n 1"], row: Float[Array, "m"]):  # noqa: F821
+    return column - row
+
+
+OTHERS = {
+    "a column times a row": (jnp.multiply, floats(8, 1), floats(1, 8)),
+    "pairs by apply": (
+        lambda a, b: jrs.apply(jnp.subtract, a, b, "n 1, 1 m -> n m").sum(),
+        *(floats(8, 1), floats(1, 8)),
+    ),
+    "a shift for each example by apply": (
+        lambda x, w, b: jrs.apply(jnp.add, x @ w, b, "b d, b"),
+        *(floats(8, 5), floats(5, 8), floats(8)),
+    ),
+    "pairs by name": (pairs_by_name, floats(8, 1), floats(8)),
+    "a bias for heads": (
+        lambda x, w, b: jnp.einsum("nf,fhk->nhk", x, w) + b,
+        *(floats(8, 5), floats(5, 3, 8), floats(3, 8)),
+    ),
+    "a shared bias for heads": (
+        lambda x, w, b: jnp.einsum("nf,fhk->nhk", x, w) + b,
+        *(floats(8, 5), floats(5, 3, 8), floats(8)),
+    ),
+    "rows of diagonals": (jax.vmap(jnp.diag), floats(4, 4)),
+    "rows of a batched diag": (
+        lambda x, w: jax.vmap(jax.vmap(lambda row: row @ w))(jax.vmap(jnp.diag)(x @ w)),
+        *(floats(4, 4), floats(4, 4)),
+    ),
+    "rows of a batched diag, times its vector": (
+        lambda x: jax.vmap(jax.vmap(jnp.multiply, (0, None)))(jax.vmap(jnp.diag)(x), x),
+        floats(4, 4),
+    ),
+    "a diagonal by the identity": (lambda x: x[:, None] * jnp.eye(4) * x, floats(4)),
+    "rows over their diagonal": (jax.vmap(lambda a: a / jnp.diag(a)[:, None]), floats(4, 4, 4)),
+    "a histogram": (lambda x: jnp.histogramdd(x, 3, density=True)[0], floats(3, 3)),
+}
+
+
 def contrastive(loss, towers, labels):
     def program(images, texts, first, second, y):
         a, b = towers(images, texts, first, second)
@@ -349,4 +387,5 @@ PROGRAMS = {
     **{f"heads: {name}": (f, HEADS, HEADS, *xs) for name, (f, *xs) in OVER_THE_HEADS.items()},
     **{f"identity: {name}": program for name, program in IDENTITY.items()},
     **{f"no mask: {name}": program for name, program in NO_MASK.items()},
+    **OTHERS,
 }

@@ -199,7 +199,7 @@ def verdict(function, *arguments):
     return {f"{x.severity} {x.rule}" for x in jrs.audit(function, *arguments).findings}
 
 
-# Each makes another spelling of a function of arrays, and gives it its arguments.
+# Each takes a function and its arrays, and returns an equivalent function with its arguments.
 RESPELLINGS = {
     "as it is": lambda f, xs: (f, *xs),
     "one dict": lambda f, xs: (lambda d: f(*d["batch"]), {"batch": xs}),
@@ -292,51 +292,8 @@ def test_the_number_of_copies_changes_nothing(copies):
     assert verdict(program(jnp.tile), floats(5), floats(5)) == set()
 
 
-def pairs_by_name(column: "Float[Array, 'n 1']", row: "Float[Array, 'm']"):  # noqa: F722, F821
-    return column - row
-
-
-RIGHT = {
-    "a column times a row": (jnp.multiply, floats(8, 1), floats(1, 8)),
-    "pairs by apply": (
-        lambda a, b: jrs.apply(jnp.subtract, a, b, "n 1, 1 m -> n m").sum(),
-        *(floats(8, 1), floats(1, 8)),
-    ),
-    "a shift for each example by apply": (
-        lambda x, w, b: jrs.apply(jnp.add, x @ w, b, "b d, b"),
-        *(floats(8, 5), floats(5, 8), floats(8)),
-    ),
-    "pairs by name": (pairs_by_name, floats(8, 1), floats(8)),
-    "a bias for heads": (
-        lambda x, w, b: jnp.einsum("nf,fhk->nhk", x, w) + b,
-        *(floats(8, 5), floats(5, 3, 8), floats(3, 8)),
-    ),
-    "a shared bias for heads": (
-        lambda x, w, b: jnp.einsum("nf,fhk->nhk", x, w) + b,
-        *(floats(8, 5), floats(5, 3, 8), floats(8)),
-    ),
-    "rows of diagonals": (jax.vmap(jnp.diag), floats(4, 4)),
-    "rows of a batched diag": (
-        lambda x, w: jax.vmap(jax.vmap(lambda row: row @ w))(jax.vmap(jnp.diag)(x @ w)),
-        *(floats(4, 4), floats(4, 4)),
-    ),
-    "rows of a batched diag, times its vector": (
-        lambda x: jax.vmap(jax.vmap(jnp.multiply, (0, None)))(jax.vmap(jnp.diag)(x), x),
-        floats(4, 4),
-    ),
-    "a diagonal by the identity": (lambda x: x[:, None] * jnp.eye(4) * x, floats(4)),
-    "rows over their diagonal": (jax.vmap(lambda a: a / jnp.diag(a)[:, None]), floats(4, 4, 4)),
-    "a histogram": (lambda x: jnp.histogramdd(x, 3, density=True)[0], floats(3, 3)),
-}
-
-
-@pytest.mark.parametrize("name", RIGHT)
-def test_right_programs_that_look_wrong(name):
-    assert verdict(*RIGHT[name]) == set()
-
-
 @pytest.mark.parametrize("name", right_programs.PROGRAMS)
-def test_families_of_right_programs(name):
+def test_a_right_program_that_resembles_a_bug_gets_nothing(name):
     assert verdict(*right_programs.PROGRAMS[name]) == set()
 
 
@@ -362,7 +319,8 @@ def test_a_bug_in_a_model_is_found_on_its_line(make):
     function, arguments = make()
     findings = jrs.audit(function, *arguments).findings
     is_found = any("# BUG" in linecache.getline(found.file, found.line) for found in findings)
-    assert is_found == (make is not wrong_models.per_head_temperature)
+    is_known_miss = make is wrong_models.per_head_temperature
+    assert is_found != is_known_miss
 
 
 @pytest.mark.parametrize("make", programs_in(right_models))

@@ -1,1 +1,1 @@
-"""The axis tracker: which axis of which input each axis of the program is."""
+"""The axis tracker, which traces each axis of each array back to where it came from."""

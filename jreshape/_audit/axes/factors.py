@@ -1,4 +1,7 @@
-"""An axis as a sequence of factors, each of which knows where it came from."""
+"""An axis is a sequence of factors, and each factor records where it came from.
+
+After `x.reshape(b * t, d)`, the first axis has two factors: the axes `b` and `t` of `x`.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +15,10 @@ from ..reading.graph import Node, Value
 
 
 class Origin(IntEnum):
-    """How a factor came to be. For one of size 1, this runs from accident to plain intent."""
+    """How a factor was made. The higher the value, the likelier that a size of 1 is deliberate."""
 
-    PROMOTED = 1  # JAX put it in front, to line up the operands of one call.
-    GIVEN = 2  # The data came so, as from a dense layer with one output.
+    PROMOTED = 1  # Broadcasting added it in front of an operand of lower rank.
+    GIVEN = 2  # It is an axis of an input, or of a layer's outputs.
     SHAPED = 3  # A reshape, a slice or keepdims made it.
     INDEXED = 4  # None, expand_dims, an iota or a pattern made it.
     JOINED = 5  # It counts the pieces of a concatenation.
@@ -26,14 +29,15 @@ class AxisFactor:
     """An axis, or a part of one. Two factors are equal only if they are the same object.
 
     Attributes:
-        maker: The node that made it, or None for an axis of an input.
-        name: The one that `named` gave it.
-        is_copy: Whether the array is the same at each of its indices.
-        whole: The factor that it was split from, if any.
-        is_major: Whether it is the slower of the two parts of `whole`.
-        like: The factor that it is a slice, a window or a second use of, if any.
-        recut: If a reshape cut across factors to make it: all that it made, and all that it cut.
-        parts: The ways in which it was split, by the size of the major part.
+        producer: The node that made the factor, or None for an axis of an input.
+        name: The name that `named` gave it.
+        is_copy: Whether the array repeats along it, as after a broadcast or a tile.
+        split_from: The factor that it is a part of, if any.
+        is_major: Whether it is the outer of the two parts of `split_from`, as `h` is in `(h d)`.
+        derived_from: The factor that it is a slice, a padding or a second use of, if any.
+        uneven_reshape: Set by a reshape that neither splits nor merges whole factors, such as (2,
+            3) to (3, 2). It holds the new factors and then the old ones.
+        parts: The splits of this factor so far, by the size of the major part.
     """
 
     size: int
@@ -48,7 +52,7 @@ class AxisFactor:
     parts: "dict[int, tuple[AxisFactor, AxisFactor]]" = field(default_factory=dict)
 
     def split(self, major: int, producer: Node) -> "tuple[AxisFactor, AxisFactor]":
-        """Its two parts. Splitting it in the same way again gives the same two."""
+        """The major and the minor part. The same split always returns the same two objects."""
         if major not in self.parts:
             self.parts[major] = (
                 AxisFactor(major, Origin.SHAPED, producer, "", self.is_copy, self, is_major=True),
@@ -62,11 +66,12 @@ class AxisFactor:
 
     @property
     def label(self) -> str:
-        """Its name, or else that of the axis that it is a slice of."""
+        """The factor's name, or else the name of the factor that it is derived from."""
         return self.name or self.prototype.name
 
 
-Axis: TypeAlias = tuple[AxisFactor, ...]  # The major factor comes first. An axis of size 1 has one.
+# The major factor comes first. An axis of size 1 has one factor too.
+Axis: TypeAlias = tuple[AxisFactor, ...]
 
 
 def sizes_of(factors: Iterable[AxisFactor]) -> Sizes:
@@ -74,7 +79,7 @@ def sizes_of(factors: Iterable[AxisFactor]) -> Sizes:
 
 
 def is_uniform(axis: Axis) -> bool:
-    """Whether an array cannot vary along `axis`."""
+    """Whether an array is constant along `axis`, because that has size 1 or holds copies."""
     if len(axis) == 1:
         return axis[0].is_copy or axis[0].size == 1
     return all(factor.is_copy for factor in axis)
@@ -86,20 +91,24 @@ def varying_rank(value: Value) -> int:
 
 
 def is_iota(axis: Axis) -> bool:
-    """Whether it is the axis of an iota, as that of positions is."""
+    """Whether `axis` comes from an iota, such as `jnp.arange(n)` for the positions."""
     producer = axis[0].prototype.producer
     return producer is not None and producer.name == "iota"
 
 
 def origin_at(factor: AxisFactor, node: Node) -> Origin:
-    """An axis counts as promoted only in the call that added it. Elsewhere the user added it."""
+    """The origin of `factor`, as `node` sees it.
+
+    An axis counts as promoted only in the call that added it. To a later call, it is an axis that
+    the user added.
+    """
     if factor.origin == Origin.PROMOTED and factor.producer and factor.producer.site != node.site:
         return Origin.INDEXED
     return factor.origin
 
 
 def stretch_origin(axis: Axis, node: Node) -> Origin | None:
-    """How an axis came to have size 1 in the user's call. None if it has another size there."""
+    """The origin of an axis that had size 1 when the user passed it to `node`, or else None."""
     factor = axis[0]
     if factor.size == 1:
         return origin_at(factor, node)
@@ -109,7 +118,7 @@ def stretch_origin(axis: Axis, node: Node) -> Origin | None:
 
 
 def is_promoted(value: Value, node: Node) -> bool:
-    """Whether JAX put axes in front of `value`, to line it up for `node`."""
+    """Whether broadcasting added axes in front of `value`, as in `matrix + value`."""
     return any(stretch_origin(axis, node) == Origin.PROMOTED for axis in value.axes)
 
 
@@ -121,13 +130,13 @@ def described(axes: Iterable[Axis]) -> str:
 
 
 def before_uneven_reshape(factors: Sequence[AxisFactor]) -> Axis:
-    """The factors that a reshape cut across, if these are all that it made of them."""
+    """The factors that an uneven reshape turned into exactly `factors`, or else `factors`."""
     made, cut = factors[0].uneven_reshape or ((), ())
     return cut if made == tuple(factors) else tuple(factors)
 
 
 def regrouped(factors: Sequence[AxisFactor], sizes: Sizes, producer: Node) -> list[Axis]:
-    """Deal `factors` out to axes of `sizes`, splitting those that a boundary falls in."""
+    """Group `factors` into axes of `sizes`. A factor that straddles two axes is split."""
     factors = before_uneven_reshape(factors)
     pending, axes = list(factors[::-1]), []
     for size in sizes:
@@ -135,7 +144,7 @@ def regrouped(factors: Sequence[AxisFactor], sizes: Sizes, producer: Node) -> li
         while size != 1:
             factor = pending.pop()
             if size % factor.size != 0:
-                if factor.size % size != 0:  # The boundary cuts across it.
+                if factor.size % size != 0:  # The reshape is uneven.
                     made = tuple(AxisFactor(size, Origin.SHAPED, producer) for size in sizes)
                     made[0].uneven_reshape = made, factors
                     return [(factor,) for factor in made]
@@ -151,7 +160,11 @@ def regrouped(factors: Sequence[AxisFactor], sizes: Sizes, producer: Node) -> li
 
 
 def _can_rejoin(major: AxisFactor, minor: AxisFactor) -> bool:
-    """Two wholes may stand for one axis, as those of the queries and of the values do."""
+    """Whether two neighbouring factors are the major and the minor part of one axis.
+
+    They may come from different axes of equal size. In attention, for example, the heads come from
+    the queries and the features from the values.
+    """
     if major.split_from is None or minor.split_from is None or not major.is_major or minor.is_major:
         return False
     return major.split_from.size == minor.split_from.size == major.size * minor.size

@@ -1,7 +1,8 @@
-"""Giving every axis of every value its identity, in one pass over the graph.
+"""Infer the factors of every axis of every value, in one pass over the graph.
 
-A result's axes follow from its node's signature. A few primitives add to that, in `refinements`.
-Wherever two different axes go index by index, an `Alignment` is noted for the lints to judge.
+A result's axes follow from its node's signature, and `refinements` adds rules for a few primitives.
+Wherever a node pairs the indices of two different axes, as `x + y` or `x @ y` does, the two axes
+"meet". Each such place is recorded as an `Alignment`, for the checker and the lints.
 """
 
 from collections.abc import Hashable
@@ -20,7 +21,7 @@ _KEEPS_LEAF = VIEWS | ELEMENTWISE | {"loop_item", "slice", "split", "device_put"
 
 
 class ArrayAxis(NamedTuple):
-    """One axis of one operand."""
+    """The axis of `value` at `position`."""
 
     value: Value
     position: int
@@ -35,7 +36,7 @@ class ArrayAxis(NamedTuple):
 
 
 class Alignment(NamedTuple):
-    """Two axes that `node` lines up. `first` is of the operand that has the most axes."""
+    """Two axes that meet in `node`. In a broadcast, `first` belongs to the larger operand."""
 
     node: Node
     first: ArrayAxis
@@ -65,9 +66,10 @@ def _describe_source(value: Value) -> None:
     if not value.shape:
         value.is_constant = value.known is not None
         return
-    # What NumPy did before tracing is unseen: it may have added an axis.
+    # A NumPy constant may have been given an axis before tracing, where the audit cannot see it.
     origin = Origin.SHAPED if isinstance(value.known, np.ndarray) else Origin.GIVEN
-    value.leaf = Input(*value.leaf or ())  # Its identity tells one input from another.
+    # Each input gets its own object, to be compared with `is`.
+    value.leaf = Input(*value.leaf or ())
     names = value.leaf.names or [""] * len(value.shape)
     value.axes = tuple(
         (AxisFactor(size, origin, None, name),)
@@ -89,6 +91,7 @@ def _give_new_axes(node: Node) -> None:
 
 
 def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> None:
+    """Give the results the axes of the operands, and record where different axes meet."""
     operands = [pair for pair in zip(node.inputs, signature.inputs, strict=False) if pair[1]]
     if node.name in ELEMENTWISE and operands and len(node.outputs) == 1:
         axes = operands[0][0].axes
@@ -108,7 +111,7 @@ def _line_up(node: Node, signature: Signature, alignments: list[Alignment]) -> N
                 chosen[label], first_with_label[label] = axis, ArrayAxis(value, position)
             elif axis != other:
                 array_axes = first_with_label[label], ArrayAxis(value, position)
-                # What else meets inside a plan is how jreshape carries it out.
+                # Inside a plan, only a contraction pairs axes that the user chose.
                 is_written_by_user = node.plan_call is None or node.name == "dot_general"
                 if is_written_by_user and not _is_own_transpose(node, *array_axes):
                     alignments.append(Alignment(node, *array_axes))
@@ -153,12 +156,15 @@ def _unsliced(*axes: Axis) -> set[AxisFactor]:
 
 
 def _kept_or_new(axis: Axis | None, size: int, node: Node) -> Axis:
-    """An axis of size 1 does not fit where it was stretched."""
+    """`axis`, or a new axis if there is none or if it was broadcast from size 1."""
     return axis if axis and (len(axis) > 1 or axis[0].size == size) else new_axis(size, node)
 
 
 def _joined(first: Axis, second: Axis) -> Axis:
-    """The axis of a result: whichever says more. Copies that meet data are copies no longer."""
+    """The axis that results where two axes meet. It keeps the factors that carry more information.
+
+    Once copies are combined with data, they are no longer copies.
+    """
     if sizes_of(first) == sizes_of(second):
         pairs = zip(first, second, strict=True)
         return tuple([b if a.is_copy or (b.name and not a.name) else a for a, b in pairs])
@@ -169,7 +175,7 @@ def _joined(first: Axis, second: Axis) -> Axis:
 
 
 def _uniform_result(first: Axis, second: ArrayAxis, node: Node) -> Axis:
-    """Of two axes that are copies or of size 1: the longer, or else the more deliberate."""
+    """Of two uniform axes, the longer one. At equal sizes, the one with the higher `Origin`."""
     a, b = first[0], second.factors[0]
     if a.size != b.size:
         return second.factors if a.size == 1 else first
@@ -179,7 +185,7 @@ def _uniform_result(first: Axis, second: ArrayAxis, node: Node) -> Axis:
 
 
 def _without_repeats(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """The rows and the columns of `x @ x.T` are alike, but must be told apart from here on."""
+    """Make repeated axes distinct, such as the rows and the columns of `x @ x.T`."""
     if len(set(axes)) == len(axes):
         return axes
     return tuple(alike(axis) if axes.count(axis) > 1 else axis for axis in axes)

@@ -1,4 +1,4 @@
-"""What a primitive does to the identity of its axes, beyond what its signature says."""
+"""Rules for the primitives whose signature does not say enough about their results' axes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ def new_axis(size: int, node: Node) -> Axis:
 
 
 def alike(axis: Axis) -> Axis:
-    """A new axis that is known to be the same as `axis`, but can be told apart from it."""
+    """A new axis that is derived from `axis`: it indexes the same items, but is not equal to it."""
     return tuple(replace(factor, derived_from=factor.prototype, parts={}) for factor in axis)
 
 
@@ -85,7 +85,7 @@ def _tile(node: Node) -> None:
 
 
 def _concatenate(node: Node) -> None:
-    """Pieces of one length make the axis (piece, index), and pieces of one axis restore it."""
+    """Equal pieces give an axis of two factors, (piece, index). Slices of an axis restore it."""
     position, first = node.params["dimension"], node.inputs[0]
     axis, count = first.axes[position], len(node.inputs)
     size = node.output.shape[position]
@@ -102,7 +102,7 @@ def _concatenate(node: Node) -> None:
 
 
 def _resized(node: Node) -> None:
-    """A slice or a padding of an axis is a new axis, but like the old one."""
+    """A sliced or padded axis is a new axis that is derived from the old one."""
     for result in node.outputs:
         for before, after in zip(node.inputs[0].axes, result.axes, strict=True):
             if after[0].producer is node and len(before) == 1 and after[0].size != 1:
@@ -110,7 +110,7 @@ def _resized(node: Node) -> None:
 
 
 def _contraction(node: Node) -> None:
-    """A layer's outputs are neither copies nor added to be broadcast, whatever its weights are."""
+    """Treat a layer's outputs as data, even if its weights are all ones or it has one output."""
     filled = {axis for x in node.inputs if x.is_constant for axis in x.axes if axis[0].is_copy}
     if filled and not node.output.is_constant:
         node.output.axes = tuple(
@@ -134,7 +134,7 @@ def _iota(node: Node) -> None:
 
 
 def _on_diagonal(node: Node) -> None:
-    """A vector that an identity matrix lays along its diagonal has its axis on both sides."""
+    """In `jnp.eye(n) * v`, both the rows and the columns are the axis of `v`."""
     for mask in (x for x in node.inputs if x.is_constant and varying_rank(x) == 2):
         if any(made_by(x, "eq") for x in history(mask, is_one_to_one)):
             axes = node.output.axes
@@ -147,7 +147,10 @@ def _on_diagonal(node: Node) -> None:
 
 
 def _barrier(node: Node) -> None:
-    """A constant from behind a barrier is unknown. The audit stands in for Linen's variables so."""
+    """Treat a constant as a parameter once it has passed through an optimization barrier.
+
+    The audit makes its placeholders for Linen's variables in this way.
+    """
     for operand, result in zip(node.inputs, node.outputs, strict=True):
         if operand.is_constant:
             result.is_constant, result.leaf = False, Input(is_parameter=True)
@@ -155,7 +158,7 @@ def _barrier(node: Node) -> None:
 
 
 def _loop_stack(node: Node) -> None:
-    """Results are stacked along the axis that the loop runs over."""
+    """The outputs of a scan are stacked along the axis that it scans over."""
     node.output.axes = (node.params.axis or node.output.axes[0], *node.output.axes[1:])
 
 
@@ -165,13 +168,13 @@ def _loop_item(node: Node) -> None:
 
 
 def _loop_carry(node: Node) -> None:
-    """A state goes on to hold other things than what it started from."""
+    """A carry changes in each iteration, so its axes are only derived from the initial ones."""
     _overwritten(node)
     node.output.axes = tuple(alike(axis) for axis in node.output.axes)
 
 
 def _overwritten(node: Node) -> None:
-    """Zeros that are written into, or that a loop starts from, do not stay uniform."""
+    """An array of zeros is no longer uniform once it is written to, or carried by a loop."""
     node.output.axes = tuple(
         new_axis(size, node) if any(factor.is_copy for factor in axis) else axis
         for axis, size in zip(node.output.axes, node.output.shape, strict=True)

@@ -23,7 +23,7 @@ _MOST_ITERATIONS = 4
 
 
 class _Stated(NamedTuple):
-    """An array of a statement, and the labels that the statement gives each of its axes."""
+    """One array in a statement, with the labels that the statement gives each of its axes."""
 
     term: Term
     value: Value
@@ -34,7 +34,7 @@ class _Stated(NamedTuple):
 
 
 class Program(NamedTuple):
-    """What the calls in one graph share. `meetings` has the axes that each node lines up."""
+    """What all calls in one graph share. `meetings` has the axes that meet in each node."""
 
     graph: Graph
     meetings: dict[Node, list[Alignment]]
@@ -42,7 +42,7 @@ class Program(NamedTuple):
 
 
 class Checker:
-    """Checks one call."""
+    """Finds the contradictions in one call of one function."""
 
     def __init__(self, program: Program, call: Call) -> None:
         graph, self._meetings, uncertainty = program
@@ -78,7 +78,7 @@ class Checker:
             yield from self._check_ranks(statement)
 
     def _stated(self, terms: Iterable[Term], order: int, first_number: int) -> list[_Stated]:
-        """An array that no equation uses is left out, since it meets nothing."""
+        """The labels for each of `terms`. An array that no equation uses is left out."""
         found = []
         for number, term in enumerate(terms, first_number):
             if (value := term.value_in(self._graph)) is None:
@@ -99,7 +99,7 @@ class Checker:
         return in_order(x for x in self._labelling.on(array_axis) if x.order == order)
 
     def _check_meeting(self, alignment: Alignment) -> Iterator[Problem]:
-        """Two axes meet that one declaration names differently."""
+        """Report two axes that meet, though one declaration names them differently."""
         node, *array_axes = alignment
         if all(
             array_axis.value in node.inputs for array_axis in array_axes
@@ -112,7 +112,7 @@ class Checker:
             )
             if found is None or self._are_declared_alike(array_axes, found, order):
                 continue
-            # An update may fill an axis by chance, as a prompt fills a cache.
+            # An update may span a whole axis by chance, as when a prompt is as long as the cache.
             is_update = node.name in WRITES and array_axes[0].value is node.inputs[0]
             if is_update and not self._axes_named(array_axes[1].value, found[0].name, order):
                 continue
@@ -137,7 +137,7 @@ class Checker:
     def _are_declared_alike(
         self, array_axes: Sequence[ArrayAxis], found: Sequence[Label], order: int
     ) -> bool:
-        """Whether the same declaration gives them one name when it is made again, as in a loop."""
+        """Whether another use of the same declaration, as in a loop, gives both axes one name."""
         spelling = self._statements[order].spelling
         first, second = (
             {
@@ -150,7 +150,7 @@ class Checker:
         return not first.isdisjoint(second)
 
     def _axes_named(self, value: Value, name: str, order: int) -> int:
-        """How many axes of an array one declaration gives that name."""
+        """How many axes of `value` have `name` in the declaration numbered `order`."""
         array_axes = (ArrayAxis(value, position) for position in range(len(value.shape)))
         return sum(
             any(x.name == name for x in self._declared(array_axis, order))
@@ -158,13 +158,16 @@ class Checker:
         )
 
     def _is_second_name(self, value: Value, own: Label, other: Label) -> bool:
-        """In self-attention the scores are "t t", and a mask may call the second of these "s"."""
+        """Whether `other` may be a second name for an axis that `value` has twice.
+
+        In self-attention the scores are "t t", and a mask may be declared as "t s".
+        """
         is_square = self._axes_named(value, own.name, own.order) > 1
         has_other = other.name in own.array_names or self._axes_named(value, other.name, own.order)
         return is_square and not has_other
 
     def _check_order(self, statement: NameStatement, stated: _Stated) -> Iterator[Problem]:
-        """An array is read with the same names as before, in another order."""
+        """Report an array that a statement reads with its earlier names in another order."""
         order = self._orders[statement]
         found = [
             in_order(x for x in self._labelling.on(array_axis) if x.order < order)
@@ -189,12 +192,13 @@ class Checker:
             )
 
     def _check_ranks(self, statement: NameStatement) -> Iterator[Problem]:
+        """Report a result whose rank differs from that of its annotation."""
         for axes, shape in statement.wrong_ranks:
             yield Problem(
                 statement,
                 (shape,),
                 f'the result has shape {shape}, but is promised as "{axes}".',
-                "Look for a broadcast or a reduction that is not meant, or correct the annotation.",
+                "Look for an unintended broadcast or reduction, or correct the annotation.",
                 next(x for x in self._statements if x.kind is Kind.PARAMETERS),
                 f'"{axes}" is promised here',
             )
@@ -202,9 +206,10 @@ class Checker:
     def _names_a_lost_axis(
         self, statement: NameStatement, stated: _Stated, found: list[list[Label]]
     ) -> tuple[str, Label] | None:
-        """A declaration says "b d" of an array that was "b t d", and has kept `t` and lost `d`.
+        """Find a name that a declaration uses, though the array no longer has that axis.
 
-        The same declaration may be made again, where one layer's outputs are the next one's inputs.
+        For example, `x` was "b t d", and `x.mean(-1)` is declared as "b d". A repeat of the same
+        declaration is exempt, since one layer's outputs are the next layer's inputs.
         """
         present = {label.name for labels in found for label in labels}
         for (_, new_labels), old_labels in zip(stated.axes, found, strict=True):
@@ -218,9 +223,9 @@ class Checker:
     def _misnamed_result(
         self, statement: NameStatement, stated: _Stated
     ) -> tuple[str, Label] | None:
-        """A result has an axis of a parameter, under the name of another.
+        """Find an axis of a parameter that a result declares under another parameter axis's name.
 
-        In `check_shapes`, an array counts as a result of those that it was computed from.
+        In `check_shapes`, an array counts as a result of the arrays that it was computed from.
         """
         if statement.kind is Kind.PARAMETERS:
             return None
@@ -258,13 +263,15 @@ class Checker:
 
 def merges_out_of_order(statements: Iterable[NameStatement]) -> Iterator[Problem]:
     """One pattern splits an axis as `(h e)`, and a later one merges those names as `(e h)`."""
-    splits: dict[frozenset[Factor], tuple[Factor, NameStatement]] = {}  # with the major part
+    # Each pair of names that was split maps to its major part and to the pattern that split it.
+    splits: dict[frozenset[Factor], tuple[Factor, NameStatement]] = {}
     for statement in (x for x in statements if x.kind is Kind.PATTERN):
         for major, minor in _pairs_in_groups(statement.operands):
             splits[frozenset((major, minor))] = major, statement
         for major, minor in _pairs_in_groups(statement.results):
             first, split = splits.get(frozenset((major, minor)), (major, statement))
-            # A pattern that does both, as a channel shuffle does, means the new order.
+            # A pattern that both splits and merges, as a channel shuffle does, intends the new
+            # order.
             if split is statement:
                 splits.pop(frozenset((major, minor)), None)
             elif first != major:
@@ -286,10 +293,10 @@ def _pairs_in_groups(terms: Iterable[Term]) -> Iterator[tuple[Factor, Factor]]:
 
 
 def _numbered(statements: list[NameStatement]) -> Iterator[tuple[NameStatement, int]]:
-    """Each statement with the order of its labels, which must not pile up in a loop over layers.
+    """Each statement, with the number that its labels get as their `order`.
 
-    A pattern that runs again keeps its first order. A declaration is a new one in each iteration,
-    and only the first few iterations are checked.
+    A loop over layers must not pile up labels. So a pattern that runs again keeps its first number,
+    and only the first few iterations of a declaration are numbered and checked.
     """
     iterations: dict[object, list[int]] = {}
     for order, statement in enumerate(statements):

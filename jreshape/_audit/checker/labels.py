@@ -10,7 +10,7 @@ from .statements import Term
 
 
 class Change(IntEnum):
-    """How far an axis may be from the one that was named."""
+    """How much an axis may have changed since it was named."""
 
     NONE = auto()
     POSSIBLE = auto()  # It may be merged with an axis of size 1, or padded by nothing.
@@ -21,11 +21,11 @@ class Label(NamedTuple):
     """A name on an axis, or on a part of one.
 
     Attributes:
-        order: The place of its statement in the call.
-        operand: Which array of that statement it was stated for.
-        beside: All the names of that array.
+        order: The number of the statement that gave the name, within its call.
+        operand: The index of the named array within that statement.
+        array_names: All the names of that array.
         text: Those names as the user wrote them.
-        size: With `stride`, the part of the axis that it names. In `(h=4 d=8)`, `h` has size 4 and
+        size: With `stride`, the part of the axis that is named. In `(h=4 d=8)`, `h` has size 4 and
             stride 8.
         change: What has happened to the axis since the name was stated.
     """
@@ -46,7 +46,10 @@ class Label(NamedTuple):
         return (self.size, self.stride) == (other.size, other.stride)
 
     def is_major_to(self, other: "Label") -> bool:
-        """Whether it comes first in their group. Symbolic sizes have no `>`, so this divides."""
+        """Whether this label comes before `other` in a merged axis, as `h` does in `(h d)`.
+
+        Symbolic sizes cannot be compared with `>`, so this tests divisibility.
+        """
         extent = other.stride * other.size
         return self.stride != other.stride and extent != 0 and self.stride % extent == 0
 
@@ -59,9 +62,9 @@ def in_order(labels: Iterable[Label]) -> list[Label]:
 def contradiction(first: list[Label], second: list[Label]) -> tuple[Label, Label] | None:
     """Two labels, one from each list, that cannot be the same axis.
 
-    A sliced or padded axis contradicts only another axis of its own array. Where an axis may have
-    changed, is under `*batch`, or has a name that extends the other, as `t_padded` extends `t`,
-    the two may be equal. They contradict each other only if one array has both names.
+    A sliced or padded axis contradicts only another name of its own array. In three more cases, two
+    names contradict each other only if one array has both: an axis may have changed, it is under
+    `*batch`, or one name extends the other, as `t_padded` extends `t`.
     """
     if {x.name for x in first} & {x.name for x in second}:
         return None
@@ -75,7 +78,7 @@ def contradiction(first: list[Label], second: list[Label]) -> tuple[Label, Label
 
 
 def contradiction_in_parts(first: list[Label], second: list[Label]) -> tuple[Label, Label] | None:
-    """The same for two axes that meet, which may be groups such as `(b t)` and `(t b)`."""
+    """Like `contradiction`, for two axes that may be merged ones, such as `(b t)` and `(t b)`."""
     for a, b in product(first, second):
         here, there = (
             [x for x in array_axis if x.is_in_place_of(y)]
@@ -84,7 +87,7 @@ def contradiction_in_parts(first: list[Label], second: list[Label]) -> tuple[Lab
         if a.is_in_place_of(b):
             found = contradiction(here, there)
         elif (a.size, a.stride) == (b.stride, b.size) and 1 not in (a.size, b.size):
-            # The major parts differ in size: they may be the same two parts, in the other order.
+            # The sizes differ, but these may be the same two parts in the other order.
             found = contradiction(
                 *([x.after(Change.RESIZED) for x in array_axis] for array_axis in (here, there))
             )
@@ -125,7 +128,8 @@ def _on_another_axis(
         for name in names
         if position not in places[name] and any(name not in read[x] for x in places[name])
     }
-    # Keep the names that take each other's places. One that only moves is a new use of the name.
+    # Keep only the names that swap places. A name that merely moves is being reused for another
+    # axis.
     swapped = dict(moved)
     for _ in moved:
         swapped = {x: at for x, at in swapped.items() if any(at in places[y] for y in swapped)}

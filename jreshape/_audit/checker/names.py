@@ -17,7 +17,7 @@ from .whole_slices import cuts_of
 
 
 def name_mismatches(graph: Graph | None, recorded: Recording | None) -> list[Problem]:
-    """Those in `graph`, and in each jaxpr inside it as that was before it was transformed."""
+    """The contradictions in `graph`, and in each inner jaxpr as it was first traced."""
     problems: list[Problem] = []
     outermost: list[Call] = []
     for closed, calls in recorded.jaxprs if recorded else ():
@@ -66,7 +66,7 @@ def _check(graph: Graph, calls: list[Call]) -> list[Problem]:
 
 
 def _meetings_in(graph: Graph) -> dict[Node, list[Alignment]]:
-    """The axes that each node lines up. The arrays that one loop scans meet too."""
+    """The axes that meet in each node. The leading axes of a scan's inputs meet too."""
     meetings: dict[Node, list[Alignment]] = {}
     for alignment in infer(graph):
         meetings.setdefault(alignment.node, []).append(alignment)
@@ -78,7 +78,7 @@ def _meetings_in(graph: Graph) -> dict[Node, list[Alignment]]:
 
 
 def _grouped_with_ones(graph: Graph, calls: list[Call]) -> Iterator[ArrayAxis]:
-    """The axes of patterns' results whose names share a group with a size of 1."""
+    """The axes of patterns' results that were merged with, or split from, an axis of size 1."""
     for statement in (x for call in calls for x in call.statements if x.results):
         axes = (axis for term in statement.operands + statement.results for axis in term.factors)
         names = {x.name for axis in axes if axis[1:] and 1 in dict(axis).values() for x in axis}
@@ -105,7 +105,7 @@ def _check_call(program: Program, call: Call) -> Iterator[Problem]:
 
 
 def _in_its_package(problem: Problem) -> Problem:
-    """Names that an installed package states are reported there, and are no error of its user."""
+    """If an installed package stated the names, show the problem there, as a warning."""
     if not problem.other or (frame := problem.other.site.package_frame) is None:
         return problem
     code, site = frame[0], problem.at.site

@@ -1,7 +1,8 @@
-"""Carrying the labels of one call from the arrays that they were stated for to later results.
+"""Propagate the labels of one call from the arrays that were named to the other arrays.
 
-Labels flow forwards through every operation. They flow backwards only until two axes meet, so a
-name never reaches a position table that two differently named arrays share.
+Labels flow forwards through every operation. They flow backwards only to the last place where two
+axes met. Otherwise a position table that is added to two differently named arrays would get both
+names.
 """
 
 from collections import Counter
@@ -27,11 +28,11 @@ _NONE: frozenset[Label] = frozenset()
 
 
 class Uncertainty(NamedTuple):
-    """The axes that kept their size by chance, through an operation that leaves no equation.
+    """The axes that an operation left unchanged only by chance, so that JAX traced no equation.
 
     Attributes:
-        cuts: Those that a slice or a pad left whole.
-        beside_ones: Those that a pattern merged with, or split from, an axis of size 1.
+        cuts: The axes that a slice or a pad left whole, as `x[:8]` does at length 8.
+        grouped_with_ones: The axes that a pattern merged with, or split from, an axis of size 1.
     """
 
     cuts: Cuts
@@ -46,8 +47,9 @@ class Uncertainty(NamedTuple):
 class Labelling:
     """The labels on each axis of each array.
 
-    `renamed` has the axes of the patterns' results. A pattern names its result anew, so the only
-    earlier labels that reach these are those of the statements numbered in `declarations`.
+    `renamed` holds the axes of the patterns' results. A pattern gives its result new names, so the
+    only earlier labels that reach these axes are those of declarations. `declarations` holds the
+    numbers of those statements.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ class Labelling:
             )
 
     def _path_back(self, array_axis: ArrayAxis) -> Iterator[ArrayAxis]:
-        """An axis, and then the same axis in earlier arrays, back to where it met another."""
+        """An axis, and then the same axis in earlier arrays, back to where it met another axis."""
         for _ in range(_MOST_STEPS_BACK):
             yield array_axis
             if (node := array_axis.value.producer) is None or array_axis in self._renamed:
@@ -143,7 +145,7 @@ class Labelling:
 
 
 def _same_axes(node: Node, array_axis: ArrayAxis) -> list[ArrayAxis]:
-    """The axes of the operands that go index by index with this axis of a result."""
+    """The axes of the operands whose indices correspond to those of this axis of a result."""
     if node.name in ELEMENTWISE:  # This is by far the commonest case.
         array_axes = [
             ArrayAxis(x, array_axis.position)
@@ -162,13 +164,13 @@ def _same_axes(node: Node, array_axis: ArrayAxis) -> list[ArrayAxis]:
         array_axes = [ArrayAxis(node.inputs[0], array_axis.position)]
     else:
         return []
-    # An update may fill an axis by chance, as a prompt fills a cache, so its names go no further.
+    # An update may span a whole axis by chance, so a write keeps only the target's names.
     array_axes = array_axes[:1] if node.name in WRITES else array_axes
     return [x for x in dict.fromkeys(array_axes) if x.size == array_axis.size]
 
 
 def _change_in(node: Node, result: ArrayAxis, source: ArrayAxis) -> Change | None:
-    """At other sizes, a pad or a reshape beside an axis of size 1 might have changed the axis."""
+    """Whether `node` might change the axis at other sizes: a pad, or a reshape next to a 1."""
     if node.name != "reshape":
         return Change.POSSIBLE if node.name == "pad" else None
     before, after = source.value.shape, result.value.shape
@@ -183,7 +185,7 @@ def _is_beside_a_one(array_axis: ArrayAxis) -> bool:
 
 
 def _resized_axes(node: Node, position: int) -> list[ArrayAxis]:
-    """The axes that this axis of the result is a piece, a padding or a window of."""
+    """The operands' axes that this axis of the result is a slice, a padding or a window of."""
     if node.name == "conv_general_dilated":
         image, _, result = node.params["dimension_numbers"]
         is_spatial = position in result[2:]

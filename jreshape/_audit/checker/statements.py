@@ -11,15 +11,17 @@ from ..._core.provenance import FactoredShape
 from ..reading.graph import Graph, Value
 from ..reading.sources import Site
 
-# The axes that a slice or a pad left as they were, by the array's shape. It leaves no equation, and
-# a shape is what is still known of the array after JAX has cached or transformed its trace.
+# The axes that a slice or a pad left unchanged, by the array's shape. Such an operation leaves no
+# equation, and only the shape still identifies the array after JAX has cached or transformed a
+# trace.
 Cuts: TypeAlias = dict[Sizes, set[int]]
 
 
 class Kind(Enum):
-    PATTERN = auto()  # It has to name its axes apart, so it says nothing of what may meet.
-    DECLARATION = auto()  # It is `named` or `check_shapes`.
-    PARAMETERS = auto()  # A signature is a declaration in two parts.
+    # A pattern must give every axis its own name, so different names may still meet.
+    PATTERN = auto()
+    DECLARATION = auto()  # This is `named` or `check_shapes`.
+    PARAMETERS = auto()  # An annotated function declares its parameters, and then its result.
     RETURN = auto()
 
 
@@ -27,8 +29,8 @@ class Term(NamedTuple):
     """The names of one array.
 
     Attributes:
-        array: The array while it is traced. Then its variable, or else a number that identifies it.
-        shape: Its shape in the jaxpr, which has the axes of `vmap` too.
+        array: The array during tracing. Afterwards, its jaxpr variable or an identifying number.
+        shape: Its shape in the jaxpr, which includes the axes of `vmap`.
         positions: Where each axis of `factors` is in `shape`.
     """
 
@@ -42,7 +44,7 @@ class Term(NamedTuple):
         return _spelled(self.factors)[0]
 
     def value_in(self, graph: Graph) -> Value | None:
-        """None if no equation of the graph uses the array."""
+        """The array's value in `graph`, or None if no equation uses it."""
         return self.array if isinstance(self.array, Value) else graph.values.get(self.array)
 
     def __str__(self) -> str:
@@ -58,9 +60,11 @@ def _spelled(factors: FactoredShape) -> tuple[frozenset[str], str]:
 
 @dataclass(eq=False, slots=True)
 class NameStatement:
-    """`position` is the number of equations that were traced before it.
+    """One place where the user names axes: a pattern, a declaration or an annotation.
 
-    `misfits` has the annotation and the shape of each result that has another rank.
+    Attributes:
+        position: The number of equations that were traced before it.
+        wrong_ranks: The annotation and the shape of each result whose rank is not as annotated.
     """
 
     kind: Kind
@@ -77,7 +81,7 @@ class NameStatement:
 
     @property
     def is_jreshapes(self) -> bool:
-        """Whether it is neither a jaxtyping annotation nor a pattern of einops."""
+        """Whether the names were stated through jreshape, and not through jaxtyping or einops."""
         return self.kind in (Kind.DECLARATION, Kind.PATTERN) and not self.is_einops
 
     @property
@@ -86,17 +90,17 @@ class NameStatement:
 
     @property
     def line(self) -> Hashable:
-        """It is the same for each iteration of a loop."""
+        """A key that is the same each time this statement runs, as in a loop."""
         return self.site, self.kind, self.spelling
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """One call of one function, which is as far as a name reaches.
+    """One call of one function. A name holds only within its call.
 
     Attributes:
-        start: With `stop`, the equations that it traced. Where one is unknown it is None.
-        is_audited: Whether it is the function that `audit` was given.
+        start: With `stop`, the range of equations that the call traced. Either is None if unknown.
+        is_audited: Whether this is the function that `audit` was given.
     """
 
     start: int | None = None

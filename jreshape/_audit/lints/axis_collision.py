@@ -34,17 +34,20 @@ def check(facts: Facts) -> Iterator[Problem]:
 
 
 def _transposed(collision: Collision) -> Iterator[Problem]:
+    """Report two operands that meet with two of their axes swapped."""
     (node, first, second), reason, position = collision
     a, b = Written.of(first.value, node), Written.of(second.value, node)
-    fix = "Check the order of the axes in both. Sizes that all differ would make JAX refuse this."
+    fix = "Check the order of the axes in both. JAX would refuse this if their sizes differed."
     if position is None:
         # One matrix may act on the rows and then on the columns, as in a cosine transform.
         is_transform = node.name == "dot_general" and (first.value.leaf or second.value.leaf)
         if not is_transform and node.name != "choice":
             cause = f"axis {first.position} of {a} meets another axis of {b}, of the same size."
-            yield Problem(node, (a.shape, b.shape), cause, fix, reason, "the two differ here")
+            yield Problem(
+                node, (a.shape, b.shape), cause, fix, reason, "the two are different axes here"
+            )
         return
-    # A matrix may meet its own transpose, or that of another. A mask for attention should not.
+    # A matrix may rightly meet a transposed matrix, but an attention mask is seldom transposed.
     is_evident = reason or (second.value.kind == "b" and len(second.value.shape) > 3)
     is_swapped = not is_uniform(second.value.axes[position])
     if is_evident and is_swapped and not are_related(first.value, second.value):
@@ -53,7 +56,7 @@ def _transposed(collision: Collision) -> Iterator[Problem]:
             _last_to_order(array_axis.value, low, high) for array_axis in (second, first)
         )
         blamed = max(filter(None, ordering_nodes), key=lambda found: found.index, default=node)
-        cause = f"{a} meets {b}, in which axes {low} and {high} are the other way round."
+        cause = f"{a} meets {b}, in which axes {low} and {high} are swapped."
         yield Problem(blamed, (a.shape, b.shape), cause, fix, node, "the two meet here")
 
 
@@ -71,7 +74,11 @@ def _last_to_order(value: Value, low: int, high: int) -> Node | None:
 
 
 def _on_another_axis(facts: Facts, alignment: Alignment) -> Iterator[Problem]:
-    """Nothing ties a bias or a table to an axis, so the evidence is what the axes are used for."""
+    """Report a bias or a table that is broadcast onto the wrong axis.
+
+    Such an array shares no axis with the other operand, so the only evidence is how the program
+    uses each axis.
+    """
     node, large, small = alignment
     for position, axis in enumerate(large.value.axes):
         if is_uniform(axis) or not is_uniform(small.value.axes[position]):
@@ -80,7 +87,7 @@ def _on_another_axis(facts: Facts, alignment: Alignment) -> Iterator[Problem]:
             continue
         if found := _misplaced_kind(facts, alignment, position):
             a, b = Written.of(large.value, node), Written.of(small.value, node)
-            # Where the user gave it some axes of size 1, and too few, that line is the mistake.
+            # If the user added axes of size 1, but too few, blame the line that added them.
             producers = (x[0].prototype.producer for x in small.value.axes if is_uniform(x))
             chosen = (x for x in producers if x and x.name in VIEWS and x.site.author == USER)
             yield Problem(
@@ -95,7 +102,7 @@ def _on_another_axis(facts: Facts, alignment: Alignment) -> Iterator[Problem]:
 
 
 def _misplaced_kind(facts: Facts, alignment: Alignment, position: int) -> tuple[str, str] | None:
-    """What the smaller operand seems to be, and what is at `position`, if it belongs there."""
+    """If the smaller operand belongs at `position`, describe it and that axis for a message."""
     (node, large, small), classes = alignment, facts.classes
     axis, promoted = large.value.axes[position], is_promoted(small.value, node)
     fits = large.value.shape[position] == large.factors[0].size and len(axis) == 1
@@ -116,7 +123,8 @@ def _misplaced_kind(facts: Facts, alignment: Alignment, position: int) -> tuple[
     met, free = classes.role(large.factors[0]), classes.role(axis[0])
     is_vector = varying_rank(small.value) == 1
     if is_vector and small.value.leaf and (met, free) == (Role.ITEM, Role.FEATURE):
-        # With the channels first, a scale or a shift without None lands on the width.
+        # In NCHW, a scale or a shift for each channel lands on the width unless it is indexed with
+        # None.
         is_on_width = promoted and large.position == len(large.value.shape) - 1 > 1
         if is_on_width or (node.name == "add" and _is_layer_output(large.value)):
             return "a bias", "the layer's outputs"
@@ -132,12 +140,15 @@ def _is_layer_output(value: Value) -> bool:
 
 
 def _is_position_table(facts: Facts, alignment: Alignment) -> bool:
-    """Whether a vector for each index, from a parameter, a longer table or an iota, is added."""
+    """Whether the smaller operand looks like position embeddings that are added to tokens.
+
+    These are a matrix that comes from a parameter, from a slice of a longer table or from an iota.
+    """
     node, large, small = alignment
     if node.name != "add" or varying_rank(small.value) != 2 or is_uniform(small.value.axes[-1]):
         return False
     leaf = small.value.leaf
-    # A matrix that compares indices, as the identity does, is no encoding of positions.
+    # A matrix that comes from comparing indices, such as the identity, does not encode positions.
     is_encoding = is_iota(small.factors) and all(x.kind != "b" for x in history(small.value))
     is_table = is_encoding or (leaf and (leaf.is_parameter or small.factors[0].derived_from))
     is_last = small.position == len(small.value.shape) - 1

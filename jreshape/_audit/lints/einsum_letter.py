@@ -1,4 +1,4 @@
-"""A slip in the letters of an einsum, which still gives a result of the right shape."""
+"""An einsum has a wrong letter, but still gives a result of the right shape."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from .facts import Facts
 
 
 def check(facts: Facts) -> Iterator[Problem]:
-    """Before it multiplies, an einsum sums each letter that only one operand has."""
+    """Look for the sums that an einsum inserts for a letter that only one operand has."""
     weights = {softmax.result: softmax for softmax in facts.softmaxes if not softmax.is_log}
     for node in (node for node in facts.graph.forward if node.name == "dot_general"):
         if node.site.function != "einsum":
@@ -19,7 +19,7 @@ def check(facts: Facts) -> Iterator[Problem]:
         sizes = [sorted(str(x.inputs[0].shape[axis]) for axis in x.params["axes"]) for x in sums]
         shapes = tuple(operand.shape for operand in node.inputs)
         if any(map(takes_diagonal, sums)):
-            cause = "a letter stands twice in one operand, so only a diagonal of it is used."
+            cause = "a letter appears twice in one operand, so only a diagonal of it is used."
             yield Problem(node, shapes, cause, "Give each axis its own letter.")
         elif len(sums) == 2 and sizes[0] == sizes[1]:
             cause = "each operand is summed on its own, over an axis of the same size."

@@ -1,4 +1,4 @@
-"""A mask does not mask what the softmax normalizes."""
+"""An attention mask is on the wrong axis: it hides no key, or its batch lands on the heads."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ from ..reading.sources import USER
 from .facts import Facts
 from .facts.softmaxes import Mask
 
-_SMALLEST_FILL = 20  # exp(-20) is lost beside 1 in float32.
+_SMALLEST_FILL = 20  # In float32, 1 + exp(-20) rounds to 1.
 
 
 def check(facts: Facts) -> Iterator[Problem]:
@@ -31,7 +31,7 @@ def check(facts: Facts) -> Iterator[Problem]:
 
 
 def _hides_logits(mask: Mask) -> bool:
-    """A mask fills in a very negative number. Without one it may be a bias, or constant logits."""
+    """Whether `mask` puts in a very negative number. Otherwise it is a bias, or constant logits."""
     node = mask.node
     if node.name == "select_n":
         constants = (x for x in node.inputs[1:] if x.is_constant)
@@ -55,7 +55,7 @@ def _problem(mask: Mask, producer: Node | None, cause: str, fix: str) -> Problem
 
 
 def _parts(mask: Mask, depth: int = 0) -> Iterator[Mask]:
-    """The masks that it combines, such as a causal one and one for padding."""
+    """The masks that `mask` combines, such as a causal mask and a padding mask."""
     value, position = mask.value, mask.position
     while (node := value.producer) and is_one_to_one(node):
         operand = next(x for x in node.inputs if x.shape)
@@ -76,14 +76,18 @@ def _combines(node: Node) -> bool:
 
 
 def _hides_no_key(mask: Mask, parts: list[Mask]) -> Iterator[Problem]:
-    """A mask may be on the queries if it is on the keys too, or if it only drops whole examples."""
+    """Report a mask that is constant along the keys.
+
+    That is allowed if it is combined with a mask that hides the same tokens as keys, or if it only
+    drops whole examples from such a mask.
+    """
     axes, rank = mask.value.axes, len(mask.value.shape)
     if not is_uniform(axes[mask.position]) or mask.node.output.shape[mask.position] == 1:
         return
     on_keys = [x.value for x in parts if not is_uniform(x.value.axes[x.position])]
     if on_keys and (rank < 2 or is_uniform(axes[rank - 1 - (mask.position == rank - 1)])):
         return
-    # A mask for queries and one for keys, as in cross-attention, are made of different inputs.
+    # In cross-attention, the query mask and the key mask come from different inputs.
     if varying_rank(mask.value) and all(
         _is_square(x) and original(mask.value) not in history(x) for x in on_keys
     ):
@@ -99,18 +103,18 @@ def _hides_no_key(mask: Mask, parts: list[Mask]) -> Iterator[Problem]:
 
 
 def _is_square(mask: Value) -> bool:
-    """Whether it has an entry for each query and key, whatever the example."""
+    """Whether `mask` varies along the queries and the keys only, as a causal mask does."""
     return varying_rank(mask) == 2 and not any(map(is_uniform, mask.axes[-2:]))
 
 
 def _lands_on_heads(mask: Mask) -> Iterator[Problem]:
-    """The mask is the same for every example, but has an axis as long as the batch."""
+    """Report a mask that all examples share, but that has a later axis as long as the batch."""
     axes, shape = mask.value.axes, mask.node.output.shape
     if mask.value.is_constant or not varying_rank(mask.value):
         return
     first = next(position for position, axis in enumerate(axes) if not is_uniform(axis))
     skipped = [position for position in range(first) if shape[position] != 1]
-    # A mask made of lengths has the batch first. Any other may be a square of queries and keys.
+    # A mask made from lengths is (batch, keys). Any other matrix may be (queries, keys).
     is_of_lengths = is_iota(axes[-1]) and not is_iota(axes[first]) and varying_rank(mask.value) == 2
     is_batch = first < len(shape) - 2 or (first == len(shape) - 2 and is_of_lengths)
     is_boolean = any(x.kind == "b" for x in history(mask.value, is_one_to_one))

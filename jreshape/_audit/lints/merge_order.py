@@ -19,7 +19,7 @@ def check(facts: Facts) -> Iterator[Problem]:
         if is_named or any(
             copies_in(x.factors) or not has_fixed_order(x, facts.classes) for x in array_axes
         ):
-            continue  # Names that meet are the checker's to judge.
+            continue  # The checker already reports named axes that meet.
         suspect, other = sorted(array_axes, key=_suspicion, reverse=True)
         yield Problem(
             merging_node(suspect) or node,
@@ -33,7 +33,7 @@ def check(facts: Facts) -> Iterator[Problem]:
 
 
 def _suspicion(array_axis: ArrayAxis) -> tuple[int, int]:
-    """The merge that follows the latest transpose, or else the later one, is the odd one out."""
+    """A sort key: blame the merge after the latest transpose, or else the later merge."""
     merge = merging_node(array_axis)
     if merge is None:
         return -1, -1

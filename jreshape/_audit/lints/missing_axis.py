@@ -40,12 +40,14 @@ def _flattens(node: Node, function: str) -> bool:
     if function not in _FLATTENING or len(node.output.shape) > node.scope.vmaps + 1:
         return False
     users = [user for user in node.output.users if user.outputs]
-    if function.startswith("arg"):  # One index for the whole array is compared with many labels.
+    # An argmax of the whole array is suspect only if it is compared with many labels.
+    if function.startswith("arg"):
         compared = (use.node for user in users for use in uses(user.output))
         rank = node.scope.vmaps
         labels = (x for y in compared if y.name in ("eq", "ne") for x in y.inputs)
         return any(len(x.shape) > rank and not x.is_constant for x in labels)
-    # Indices may be computed for the flat array: with its strides, or by a search.
+    # The indices may be meant for the flat array, if they come from its strides or from a search of
+    # it.
     strides = boundaries(node.inputs[0].shape[::-1])[1:-1]
     for source in (x for user in users if user.name == "gather" for x in history(user.inputs[1])):
         product, search = made_by(source, "mul"), made_by(source, *_SEARCHES)

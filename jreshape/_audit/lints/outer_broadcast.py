@@ -1,7 +1,7 @@
 """A column meets a row, so every item meets every other.
 
-All pairs are often right, so the verdict rests on how deliberate the axes of size 1 were, and on
-what becomes of the pairs.
+Programs often want all pairs. So the severity depends on how the axes of size 1 were made, and on
+how the program uses the pairs.
 """
 
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ from .written import Written
 
 
 class _Broadcast(NamedTuple):
-    """Two arrays of the same items, each stretched over the other.
+    """`node` broadcasts `a` and `b` against each other, as with shapes (n, 1) and (n,).
 
     Attributes:
-        skipped: The number of axes that `vmap` put in front.
-        positions: The axis that `a` has the items on, and that of `b`.
-        origins: Those of the two stretched axes, the less deliberate first.
+        skipped: The number of leading axes that belong to `vmap`.
+        positions: The axis along which `a` varies, and the axis along which `b` varies.
+        origins: The origins of the two axes of size 1, the less deliberate first.
     """
 
     node: Node
@@ -50,11 +50,12 @@ def _outer_broadcasts(node: Node) -> Iterator[_Broadcast]:
     if len(arrays) < 2 or any(x.axes == node.output.axes and 1 not in x.shape for x in arrays):
         return
     origins = {x: [stretch_origin(axis, node) for axis in x.axes] for x in arrays}
-    # With too few axes to spare, vmap's own axis may be one of the two that cross.
+    # If fewer than two other axes are left, the axis of `vmap` may be one of the two.
     skipped = node.scope.vmaps if len(node.output.shape) >= node.scope.vmaps + 2 else 0
     positions = [p for p, size in enumerate(node.output.shape) if p >= skipped and size != 1]
     stretched = {x: {p: origin for p in positions if (origin := origins[x][p])} for x in arrays}
-    if not all(stretched.values()):  # Beside an operand that fills the result, pairs are meant.
+    # If an operand already has the full shape, the pairs are intended.
+    if not all(stretched.values()):
         return
     for a, b in combinations(arrays, 2):
         items = ([x.shape[p] for p in positions if p not in stretched[x]] for x in (a, b))
@@ -80,21 +81,24 @@ def _severity(facts: Facts, broadcast: _Broadcast, suspects: set[Value]) -> Seve
     has_iota = a.is_constant or b.is_constant
     is_difference = node.name == "sub" or (node.name in ("eq", "ne") and not has_iota)
     is_mapped = skipped != node.scope.vmaps
-    if (least, most) == (Origin.PROMOTED, Origin.GIVEN) and not has_iota:  # A plain column.
+    # The data is a column, and the other operand a plain vector.
+    if (least, most) == (Origin.PROMOTED, Origin.GIVEN) and not has_iota:
         if Usage.MATRIX in usage:
             return "warning" if is_difference else None
-        # What is closed over may be a grid, such as frequencies, that was made to meet every row.
+        # A closed-over array may be a grid, such as of frequencies, that is meant to meet every
+        # row.
         may_be_grid = Usage.FEATURES in usage or any(original(x).known is not None for x in (a, b))
         is_doubtful = is_mapped or bool(usage & (Usage.GATED | Usage.SEARCHED))
         is_doubtful = is_doubtful or (may_be_grid and not is_difference)
         return "warning" if is_doubtful or len(node.output.shape) > skipped + 2 else "error"
     if is_mapped or are_related(a, b) or usage & Usage.AS_PAIRS or (has_iota and not is_difference):
         return None
-    # Pairs that are only returned may well be meant, unless they are sums, as a target is.
+    # Pairs that are only returned may be intended. A sum, such as a TD target, is still suspect.
     is_target = node.name in ("add", "select_n") and least == Origin.PROMOTED
     if Usage.SUMMED not in usage and not (is_target and Usage.RETURNED in usage):
         return None
-    if most == Origin.INDEXED:  # Only one None was written, and not by a function such as outer.
+    # The user wrote None on one operand only. Functions such as `jnp.outer` are exempt.
+    if most == Origin.INDEXED:
         is_kernel = Usage.KERNEL in usage and Usage.WEIGHTED not in usage and node.name == "sub"
         is_meant = has_iota or least == Origin.GIVEN or is_kernel or node.name in INEQUALITIES
         return None if is_meant or _producer_of_unit_axis(broadcast) is None else "warning"
@@ -102,7 +106,7 @@ def _severity(facts: Facts, broadcast: _Broadcast, suspects: set[Value]) -> Seve
 
 
 def _producer_of_unit_axis(broadcast: _Broadcast) -> Node | None:
-    """The node before this call that made an axis along which an operand is stretched."""
+    """The node in an earlier call that made one of the two axes of size 1, if any."""
     node, a, b, _, (in_a, in_b), _ = broadcast
     producers = (axis[0].prototype.producer for axis in (a.axes[in_b], b.axes[in_a]))
     return next((x for x in producers if x and x.site != node.site), None)
@@ -113,7 +117,7 @@ def _problem(broadcast: _Broadcast, severity: Severity) -> Problem:
     first, second = (Written.of(x, node, skipped) for x in (a, b))
     items = tuple(size for size in first.shape if size != 1)
     result = tuple(y if x == 1 else x for x, y in zip(a.shape, b.shape, strict=True))
-    # An axis that the user added just before is where the mistake is.
+    # If the user added the axis of size 1 just before, blame that line.
     producer = _producer_of_unit_axis(broadcast)
     given = (y.producer for x in (a, b) for y in history(x, lambda step: step.site == node.site))
     added = (

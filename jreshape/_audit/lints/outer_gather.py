@@ -31,7 +31,7 @@ def check(facts: Facts) -> Iterator[Problem]:
 
 
 def _rows_by_indices(node: Node, pieces: Value) -> Iterator[tuple[int, int]]:
-    """In `x[:, i]` with as many indices as rows: the axis of the rows, and that of the indices."""
+    """For `x[:, i]` with one index for each row, the row axis and the index axis of `pieces`."""
     operand, indices = node.inputs[:2]
     if indices.is_constant or any(made_by(x, "sort") for x in history(indices)):
         return

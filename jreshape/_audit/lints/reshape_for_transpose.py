@@ -21,7 +21,7 @@ _MOST_COLOURS = 4
 
 
 class _Span(NamedTuple):
-    """Neighbouring axes that a reshape turns into others, by neither a merge nor a split."""
+    """Neighbouring axes that a reshape changes by neither a plain merge nor a plain split."""
 
     old_sizes: Sizes
     old_factors: Sizes
@@ -31,7 +31,7 @@ class _Span(NamedTuple):
 def check(facts: Facts) -> Iterator[Problem]:
     for node, source, result in _reshapes_to_sizes(facts.graph):
         spans = [*_spans(source, result)]
-        # It may only group the known factors differently.
+        # A reshape from (b*t, d) to (b, t*d) only regroups factors that are already known.
         is_regrouping = any(
             set(boundaries(x.new_sizes)) <= set(boundaries(x.old_factors)) for x in spans
         )
@@ -53,7 +53,7 @@ def check(facts: Facts) -> Iterator[Problem]:
 
 
 def _reshapes_to_sizes(graph: Graph) -> list[tuple[Node, Value, Value]]:
-    """A pattern or column-major order says what was meant. A tuple of sizes does not."""
+    """The reshapes that give only sizes. A pattern or `order="F"` already states the intent."""
     nodes = (x for x in graph.forward if x.name == "reshape" and not x.plan_call)
     found = [(node, node.inputs[0], node.output) for node in nodes if node.site.author != "jax"]
     plans = (plan_call for plan_call in graph.plan_calls if plan_call.provenance.verb == "reshape")
@@ -78,14 +78,14 @@ def _spans(source: Value, result: Value) -> Iterator[_Span]:
 
 
 def _is_relative_shift(source: Value, result: Value) -> bool:
-    """Padding and then reshaping shifts each row by one more than the last, on purpose."""
+    """Whether it pads and reshapes to shift each row, as Transformer-XL's relative shift does."""
     padding = made_by(unscaled(source), "pad", "concatenate")
     is_padded = padding is not None and len({x.shape for x in padding.inputs}) > 1
     return is_padded and result.shape[-2:] == source.shape[-2:][::-1]
 
 
 def _is_group_norm(source: Value, result: Value) -> bool:
-    """Whether the result serves for statistics within examples, as in a group norm."""
+    """Whether the result is only normalized within each example, as in a group norm."""
     nodes = [use.node for use in uses(result) if use.node.outputs]
     goes_back = any(node.output.shape == source.shape for node in nodes)
     is_used = not goes_back and any(node.name in ("dot_general", "exp") for node in nodes)
@@ -100,27 +100,27 @@ def _mistake_in(source: Value, result: Value, spans: list[_Span]) -> str | None:
     is_attended = any(map(batch_rank, products))
     pairs = [(old, span.new_sizes) for span in spans for old in (span.old_sizes, span.old_factors)]
     for old, new in pairs:
-        # One split or merge may explain the other sizes, or two before attention.
+        # Apart from the moved axes, allow one split or merge, or two if attention follows.
         moved = list((Counter(old) & Counter(new)).elements())
         if moved and min(len(old), len(new)) - len(moved) <= 1 + is_attended:
             return f"the axis of size {moved[0]} changes place"
     if any(_is_interleaved(old, new) or _is_interleaved(new, old) for old, new in pairs):
-        return "axes that are no neighbours seem to be merged or split"
+        return "axes that are not neighbours seem to be merged or split"
     is_unpatched = len(result.shape) == 4 and _cuts_patches(result.shape, source.shape)
     if is_unpatched or _cuts_patches(source.shape, result.shape):
-        return "it has the shape of a cut into patches"
+        return "an image seems to be cut into patches"
     return None
 
 
 def _is_interleaved(parts: Sizes, merged: Sizes) -> bool:
-    """Whether `wholes` are products of `parts`, but only in another order."""
+    """Whether the sizes `merged` are products of `parts`, once those are put in another order."""
     if not len(merged) + 1 < len(parts) <= MOST_FACTORS:
         return False
     return any(set(boundaries(merged)) <= set(boundaries(order)) for order in permutations(parts))
 
 
 def _cuts_patches(image: Sizes, other: Sizes) -> bool:
-    """Whether `other` is (..., H/p, W/p) and then one patch, with some axes merged."""
+    """Whether the shape `other` is (..., H/p, W/p, patch) for `image`, with some axes merged."""
     if len(image) not in (3, 4) or not all(type(size) is int for size in image):
         return False
     *batch, a, b, c = image

@@ -14,7 +14,11 @@ from .facts.weights import batch_rank
 
 
 class _Sum(NamedTuple):
-    """`node` sums, or picks from, the softmax's own `axes`. It is weighted if it has a factor."""
+    """`node` sums over these `axes` of a softmax's result, or gathers along them.
+
+    `is_weighted` says whether the result is first multiplied by other data, such as the values in
+    attention.
+    """
 
     node: Node
     axes: list[int]
@@ -29,7 +33,7 @@ def check(facts: Facts) -> Iterator[Problem]:
         sums, result = list(_sums(softmax, results)), softmax.result
         for cause, fix, other in _mistakes(facts, softmax, sums):
             cause = f"the softmax over axis {softmax.position} of {described(result.axes)} {cause}."
-            note = "another axis is summed or picked from here"
+            note = "another axis is summed or indexed here"
             yield Problem(softmax.total, (result.shape,), cause, fix, other, note)
 
 
@@ -45,13 +49,13 @@ def _mistakes(
 ) -> Iterator[tuple[str, str, Node | None]]:
     position, axes = softmax.position, softmax.result.axes
     roles = [facts.classes.role(axis[-1]) for axis in axes]
-    # The sum of all of a log-softmax says nothing about its axis.
+    # A log-softmax that is summed over several axes does not show which axis has the classes.
     weighted = [x for x in sums if x.is_weighted and x.axes and not (softmax.is_log and x.axes[1:])]
-    # Nor does a sum over the heads, which is no choice between the queries and the keys.
+    # A sum over the heads does not show whether the keys or the queries were meant.
     heads = softmax.product.output.axes[: batch_rank(softmax.product)] if softmax.product else ()
     weighted = [x for x in weighted if any(axes[i] not in heads for i in x.axes)]
     if softmax.result.shape[position] == 1:
-        # Attention to a single key, or a mask for it, is only the first step of decoding.
+        # A single key is normal in the first step of decoding, with or without a mask.
         is_summed_elsewhere = any(position not in x.axes for x in weighted)
         if not softmax.masks and (not softmax.is_attention or is_summed_elsewhere):
             fix = "Name the axis that has the items, or use a sigmoid for a single logit."
@@ -66,7 +70,7 @@ def _mistakes(
         # A soft assignment to clusters is rightly summed over the items.
         is_features = all(roles[axis] == Role.FEATURE for axis in summed)
         if softmax.is_log and Role.FEATURE not in roles[position]:
-            fix = "Normalize the axis that the labels pick from."
+            fix = "Normalize the axis that the labels index."
             yield "is not over the axis of the classes", fix, node
         elif node.name != "gather" and (is_attention or is_features or is_batch):
             fix = "Normalize the axis that is summed, or sum over the one that is normalized."
@@ -83,7 +87,7 @@ def _mistakes(
 
 def _sums(softmax: Softmax, results: set[Value]) -> Iterator[_Sum]:
     def passes(use: Use) -> bool:
-        """Mixing the heads, or chaining two attentions, gives weights that are still to be used."""
+        """The weights are still weights after mixing the heads, or chaining two attentions."""
         node = use.node
         if node.name != "dot_general":
             return is_pointwise(node)
@@ -98,7 +102,7 @@ def _sums(softmax: Softmax, results: set[Value]) -> Iterator[_Sum]:
 
 
 def _mixes_heads(use: Use) -> bool:
-    """Whether a dense layer reads weights that have a batch, heads, queries and keys."""
+    """Whether a dense layer is applied to attention weights, as in talking-heads attention."""
     if use.node.name != "dot_general":
         return False
     other = use.node.inputs[use.node.inputs[0] is use.value]
@@ -106,7 +110,11 @@ def _mixes_heads(use: Use) -> bool:
 
 
 def _is_weighted(use: Use, softmax: Softmax) -> bool:
-    """Constant labels, as in a contrastive loss, pick the diagonal, which suits either axis."""
+    """Whether the sum combines the softmax with other data.
+
+    Constant labels do not count. In a contrastive loss they pick the diagonal, which suits a
+    softmax along either axis.
+    """
     if use.node.name != "reduce_sum":
         return use.node.name == "dot_general" or not use.node.inputs[1].is_constant
     product = made_by(unscaled(use.value), "mul", "select_n")
@@ -117,7 +125,7 @@ def _is_weighted(use: Use, softmax: Softmax) -> bool:
 
 
 def _is_renormalized(softmax: Softmax, sums: list[_Sum]) -> bool:
-    """Whether it is divided by its sum along another axis, as in slot attention."""
+    """Whether the softmax is then divided by its sum along another axis, as in slot attention."""
     totals = (x.node for x in sums if not x.is_weighted and softmax.position not in x.axes)
     divisions = (use for node in totals for use in uses(node.output) if use.node.name == "div")
     return any(use.node.inputs[1] is use.value for use in divisions)

@@ -13,7 +13,7 @@ def check(facts: Facts) -> Iterator[Problem]:
     for node, array_axis, sizes in facts.reordered_splits:
         yield from _problem(array_axis, f"is later split as {sizes}", node)
     for node, *array_axes in facts.reordered_pairs:
-        # Of two that disagree, tile is the likelier slip than repeat.
+        # If both axes hold copies, blame the tile, which is the more common mistake.
         array_axis, other = sorted(
             array_axes, key=lambda x: (not copies_in(x.factors), not copies_in(x.factors[:1]))
         )
@@ -29,7 +29,8 @@ def _problem(array_axis: ArrayAxis, outcome: str, user: Node) -> Iterator[Proble
     else:
         function, effect, place = "tile", "copies the whole array: a b a b", "before"
     fix = f"Use jnp.{function}, which {effect}."
-    if copies.producer.site.function == function:  # It made a new axis, which was then merged.
+    # The user already calls that function, on a new axis that is then merged.
+    if copies.producer.site.function == function:
         fix = f"Put the axis of copies {place} the one that it is merged with, which {effect}."
     cause = f"this makes an axis {spelled(array_axis.factors)}, which {outcome}."
     shapes = array_axis.value.shape, user.output.shape

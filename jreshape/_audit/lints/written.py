@@ -1,4 +1,4 @@
-"""How a lint shows an operand."""
+"""An operand's shape and names, as a lint's message shows them."""
 
 from typing import NamedTuple
 

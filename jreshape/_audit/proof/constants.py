@@ -18,7 +18,7 @@ class Constants:
         self._known: dict[Value, Any] = {}
 
     def elements(self, value: Value) -> Any:
-        """A NumPy array, or None if they are unknown."""
+        """The elements of `value` as a NumPy array, or None if they are unknown."""
         needed, pending = set(), [value]
         for current in pending:
             producer = current.producer
@@ -43,7 +43,7 @@ class Constants:
 
 
 def _is_repeatable(node: Node) -> bool:
-    """Whether it gives the same results here as wherever the program runs."""
+    """Whether evaluating `node` here gives the same results as it does when the program runs."""
     if node.equation is None or node.equation.effects or is_unknown(node):
         return False
     return node.name == "iota" or (bool(node.inputs) and not node.name.startswith("rng_"))

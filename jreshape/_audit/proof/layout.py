@@ -1,8 +1,8 @@
-"""Whether each index is where a reader of the results would look for it.
+"""Check that the results have the named axis's indices in order, and on the expected axis.
 
-No element of a result may depend on two indices, and yet the indices may be shifted, or lie along
-another axis than the one that seems to be theirs, as after unfolding `(t b)` as `(b t)`. Such an
-axis, which only has the right size, is called a decoy here.
+Even if no element depends on two indices, the indices may be shifted, or lie along the wrong axis,
+as after `(t b)` is split as `(b t)`. An axis that has the size of the named axis, but does not hold
+its indices, is called a lookalike here.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _REORDERINGS = ("gather", "dot_general", "ragged_dot_general")
 
 @dataclass
 class Layout:
-    """`taints` has each value that is not clean, and the named axis has `count` indices."""
+    """`taints` has the taint of each value that has one. The named axis has `count` indices."""
 
     graph: Graph
     live: set[Node]
@@ -30,14 +30,14 @@ class Layout:
     count: int
 
     def faults(self) -> set[Node]:
+        """The nodes that leave the indices out of order, or that make a lookalike axis."""
         results = [x for x in self.graph.results if x in self.taints]
         lookalikes = [axis for x in results for axis in self._lookalikes(x)]
         found = self._sources_of_disorder(results)
-        if (
-            lookalikes
-        ):  # An all_to_all under vmap is a transposition, but not one that the user wrote.
+        if lookalikes:  # Under vmap, an all_to_all becomes a transpose that the user did not write.
             found.update(node for node in self.live if self._is_collective(node))
-        if any(self._axis_of(x) is None for x in results):  # A decoy may have been folded.
+        # A lookalike may have been merged with another axis.
+        if any(self._axis_of(x) is None for x in results):
             unfolded = (node.output for node in self.live if node.name in _UNFOLDINGS)
             unaligned = (x for x in unfolded if x in self.taints and self._axis_of(x) is None)
             copied = (x.output for x in self.live if x.name == "broadcast_in_dim" and x.scope.vmaps)
@@ -46,7 +46,7 @@ class Layout:
         return found | self._sources_of_lookalikes(lookalikes)
 
     def _axis_of(self, value: Value) -> int | None:
-        """The axis along which each element depends on its own index, or on none."""
+        """The axis along which element `i` depends only on index `i`, if there is one."""
         taint = self.taints[value]
         for axis, size in enumerate(taint.shape):
             own = laid_along(np.arange(size), axis, taint.ndim)
@@ -79,12 +79,12 @@ class Layout:
         return found
 
     def _lookalikes(self, value: Value) -> list[_Axis]:
-        """The axes that have the size of the named one, and come before it."""
+        """The axes of `value` that have the size of the named axis, and come before it."""
         sizes = value.shape[: self._axis_of(value)]
         return [(value, axis) for axis, size in enumerate(sizes) if size == self.count]
 
     def _sources_of_lookalikes(self, pending: list[_Axis]) -> set[Node]:
-        """A decoy is harmless only if it leads back to another axis of a named argument."""
+        """The nodes that made these axes. One that leads back to an argument's axis is harmless."""
         found, seen = set(), set(pending)
         for value, axis in pending:
             if node := value.producer:
@@ -97,7 +97,7 @@ class Layout:
         return found
 
     def _axes_before(self, node: Node, result: Value, axis: int) -> list[_Axis] | None:
-        """Where an axis of a result comes from, in tainted operands. None if `node` makes it up."""
+        """The axes of tainted operands that a result's axis comes from, or None if it is new."""
         if node.signature is None:
             return None
         if node.name == "reshape":
@@ -110,7 +110,7 @@ class Layout:
         if node.name == "loop_stack":
             items = (x for x in self.live if x.name == "loop_item" and x.params is node.params)
             return [(x.inputs[0], 0) for x in items if x.inputs[0] in self.taints] or None
-        if not node.states_order:  # Only a pattern gives a name to an axis that it makes.
+        if not node.states_order:  # Only a pattern says what a new axis is.
             return None
         if node.name in ("broadcast_in_dim", "tile") and result.shape[axis] > 1:
             return []
@@ -134,10 +134,11 @@ class Layout:
 
 
 def _is_folded(taint: Taint, count: int) -> bool:
-    """Whether all `count` indices are in order along a factor of an axis, or along several axes."""
+    """Whether all `count` indices are in order, within a merged axis or split over several axes."""
     if taint.max() != count - 1:
         return False
-    # Each axis holds at most one digit of the index, which its first step away from 0 shows.
+    # Read the index as a mixed-radix number, with at most one digit on each axis. The first nonzero
+    # entry along an axis gives the stride and the weight of its digit.
     expected, digits = np.zeros_like(taint), []
     for axis, size in enumerate(taint.shape):
         others = tuple(other for other in range(taint.ndim) if other != axis)

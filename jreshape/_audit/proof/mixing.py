@@ -68,7 +68,7 @@ def _argument_taints(graph: Graph, name: str) -> dict[Value, Taint]:
 
 
 class _Interpreter:
-    """Adds the taint of each value that is not clean to `taints`, and notes the nodes that mix."""
+    """Runs the graph on taints. It adds to `taints`, and collects the nodes that mix."""
 
     def __init__(self, graph: Graph, taints: dict[Value, Taint]) -> None:
         self.graph = graph
@@ -81,7 +81,10 @@ class _Interpreter:
         return clean(len(value.shape)) if taint is None else taint
 
     def write(self, node: Node, value: Value, taint: Taint, fallback: Taint | None = None) -> None:
-        """Once a mix is noted, its elements go on with one index, so that later ones show too."""
+        """Store the taint of `value`, and record `node` if it mixes.
+
+        Mixed elements then get the taint `fallback`, so that later nodes that mix are found too.
+        """
         if (taint == MIXED).any():
             self.mixing.add(node)
             taint = np.where(taint == MIXED, CLEAN if fallback is None else fallback, taint)
@@ -121,7 +124,8 @@ class _Interpreter:
         )
         for node in carries:
             self.write(node, node.output, self.read(node.inputs[0]))
-        # Only a loop along the named axis needs each of its turns to be followed.
+        # Only a scan over the named axis is run iteration by iteration. Others run to a fixed
+        # point.
         is_along = any(self.read(node.inputs[0]).shape[0] > 1 for node in items)
         iterations = range(loop.length or 0) if is_along else range(1)
         stacked: list[list[Taint]] = [[] for _ in stacks]
@@ -141,7 +145,7 @@ class _Interpreter:
             self.write(node, node.output, concatenated(pieces, [1] * len(pieces), 0))
 
     def _feed_back(self, loop: Loop, carries: Sequence[Node], *, replaces: bool) -> bool:
-        """Give each state its next taint, or join that with its own. Return whether any changed."""
+        """Pass each carry's taint to the next iteration, and return whether any changed."""
         changed = False
         following = [self.read(new) for _, new in loop.feedback]
         for node, new in zip(carries, following, strict=True):

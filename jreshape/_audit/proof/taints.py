@@ -17,11 +17,11 @@ from ..reading.reshapes import matching_groups
 from ..reading.signatures import COLLECTIVES, SCATTERS, Indexing, Signature
 
 Taint: TypeAlias = NDArray[np.int32]
-# The elements of a value that does not depend on the inputs, or None.
+# This function returns the elements of a constant value, or None for any other value.
 Known: TypeAlias = Callable[[Value], Any]
 
-CLEAN = -1  # It depends on no index.
-MIXED = -2  # It depends on several.
+CLEAN = -1  # The element depends on no index.
+MIXED = -2  # The element depends on several indices.
 _RANDOM_DRAWS = (
     *("random_bits", "raw_bits", "random_split", "random_fold_in"),
     *("random_gamma", "random_poisson"),
@@ -34,7 +34,7 @@ def clean(rank: int) -> Taint:
 
 
 def compact(taint: Taint) -> Taint:
-    """Cut each axis along which the taint does not vary down to size 1."""
+    """Shrink each axis along which the taint is constant to size 1."""
     if taint.size == 0:
         return clean(taint.ndim)
     for axis, size in enumerate(taint.shape):
@@ -44,6 +44,7 @@ def compact(taint: Taint) -> Taint:
 
 
 def joined(first: Taint, second: Taint) -> Taint:
+    """The taint of an element that depends on both `first` and `second`."""
     either = np.where(first == CLEAN, second, first)
     return np.where((second == CLEAN) | (second == either), either, MIXED).astype(np.int32)
 
@@ -63,7 +64,7 @@ def _expanded(taint: Taint, shape: Sizes, axes: Sequence[int]) -> Taint:
 
 
 def _arranged(taint: Taint, labels: Sequence[Any], wanted: Sequence[Any]) -> Taint:
-    """Put the axes in the order of `wanted`, joining along those that it lacks."""
+    """Transpose axes with `labels` into the order `wanted`, and join along the others."""
     gone = [axis for axis, label in enumerate(labels) if label not in wanted]
     order = [labels.index(label) for label in wanted if label in labels]
     shape = [taint.shape[labels.index(label)] if label in labels else 1 for label in wanted]
@@ -83,7 +84,7 @@ def taints_after(node: Node, operands: Sequence[Taint], known: Known) -> list[Ta
 
 
 def is_unknown(node: Node) -> bool:
-    """Whether its signature, if it has one, does not tell all that its results depend on."""
+    """Whether the results may depend on more than the node's signature says."""
     if node.name in COLLECTIVES:
         return not all(type(axis) is int for axis in node.params.get("axes", [None]))
     if node.name in _RANDOM_DRAWS:
@@ -231,7 +232,7 @@ def _dynamic_update(node: Node, operands: Sequence[Taint], known: Known) -> list
 
 
 def _component(indices: Value, number: int, known: Known) -> Any:
-    """One entry along the last axis of the indices. It may be known though the others are not."""
+    """The indices for one indexed axis, which may be constant though those for others are not."""
     producer, last = indices.producer, len(indices.shape) - 1
     if producer and producer.name == "concatenate" and producer.params["dimension"] == last:
         for piece in producer.inputs:
@@ -243,7 +244,7 @@ def _component(indices: Value, number: int, known: Known) -> Any:
 
 
 def _positions(node: Node, pieces: Sizes, known: Known) -> tuple[list[Any], Indexing]:
-    """For each axis of the operand, the index that each element of the pieces has along it."""
+    """For each axis of the operand, the index at which each element of the pieces lies."""
     operand, rank = node.inputs[0].shape, len(pieces)
     indexing = Indexing.of(node.params, operand, pieces)
     positions: list[Any] = []
@@ -275,7 +276,7 @@ def _gather(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]:
 
 
 def _separates_indices(positions: Any, size: int, updates: Taint) -> bool:
-    """Whether a scatter can give the indices along an axis different taints."""
+    """Whether a scatter can give different taints to different indices along an axis."""
     if positions is None:
         return False
     lengths = zip(np.shape(positions), updates.shape, strict=False)
@@ -283,7 +284,7 @@ def _separates_indices(positions: Any, size: int, updates: Taint) -> bool:
 
 
 def _scatter(node: Node, operands: Sequence[Taint], known: Known) -> list[Taint]:
-    """What was there is joined with what is written, even where it is overwritten."""
+    """Join the operand's taint with that of the updates, even where they overwrite it."""
     shape, pieces = node.output.shape, node.inputs[2].shape
     if 0 in pieces:
         return [operands[0]]

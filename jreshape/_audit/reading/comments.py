@@ -36,7 +36,7 @@ def is_silenced(rule: str, file: str, line: int) -> bool:
 
 
 def statements_with_ignores(file: str) -> dict[int, Statement]:
-    """They are listed under each of their lines."""
+    """The statements of `file` that have an ignore comment, under each of their line numbers."""
     source = "".join(linecache.getlines(file))
     statements = _by_line(source) if _IGNORE.search(source) else {}
     return {line: statement for line, statement in statements.items() if statement.ignored}

@@ -1,4 +1,4 @@
-"""Questions about where a value came from, and what becomes of it."""
+"""Searches of the graph: where a value came from, and how it is used."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -10,7 +10,7 @@ from .graph import Node, Value
 from .signatures import ELEMENTWISE
 
 VIEWS = frozenset(("broadcast_in_dim", "reshape", "squeeze", "transpose"))
-# No search goes further, so that the audit's time stays linear in the depth of a model.
+# Each search stops after this many values, to keep the audit linear in a model's depth.
 _SEARCH_LIMIT = 64
 
 CASTS = ("convert_element_type", "copy", "stop_gradient", "stage", "name", "sharding_constraint")
@@ -20,14 +20,14 @@ Positions = tuple[int | None, ...]
 
 
 class Use(NamedTuple):
-    """`node` reads `value`, in which the axes that are followed are at `positions`."""
+    """`node` reads `value`. The axes that the search follows are at `positions` in `value`."""
 
     node: Node
     value: Value
     positions: Positions
 
     def positions_in(self, result: int = 0) -> Positions:
-        """Where those axes are in a result of the node. One that it consumes is None."""
+        """Where the followed axes are in a result of the node, with None for one that is gone."""
         signature = self.node.signature
         if signature is None or not signature.outputs:
             return (None,) * len(self.positions)
@@ -49,7 +49,7 @@ def uses(
     positions: Positions = (),
     passes: Callable[[Use], bool] = lambda use: is_pointwise(use.node),
 ) -> Iterator[Use]:
-    """The uses of `value`, nearest first, and those of the result of each use that `passes`."""
+    """The uses of `value`, nearest first. The search goes on through each use that `passes`."""
     pending, seen = [(value, positions)], set()
     for current, where in islice(pending, _SEARCH_LIMIT):
         for node in current.users[:_SEARCH_LIMIT]:
@@ -61,7 +61,10 @@ def uses(
 
 
 def history(value: Value, passes: Callable[[Node], bool] = is_pointwise) -> Iterator[Value]:
-    """`value` and the arrays that it was made of by nodes that `passes` accepts, nearest first."""
+    """`value` and the arrays that it is computed from, nearest first.
+
+    The search goes back only through the nodes that `passes` accepts.
+    """
     pending, seen = [value], {value}
     for current in islice(pending, _SEARCH_LIMIT):
         yield current
@@ -72,7 +75,7 @@ def history(value: Value, passes: Callable[[Node], bool] = is_pointwise) -> Iter
 
 
 def is_one_to_one(node: Node) -> bool:
-    """Whether it is a view of one array, or a function of one array and scalars."""
+    """Whether `node` is a view of one array, or an elementwise function of one array."""
     return is_pointwise(node) and len({x for x in node.inputs if x.shape}) == 1
 
 
@@ -97,14 +100,14 @@ def unscaled(value: Value) -> Value:
 
 
 def literal(value: Value) -> Any:
-    """The number in the program's text that fills `value`, or None."""
+    """The scalar literal that `value` is filled with, or None."""
     while value.producer and value.producer.name in ("broadcast_in_dim", *CASTS):
         value = value.producer.inputs[0]
     return np.asarray(value.known).item() if not value.shape and value.is_readable else None
 
 
 def takes_diagonal(total: Node) -> bool:
-    """JAX takes a diagonal by masking the rest and summing."""
+    """Whether the sum `total` extracts a diagonal, which JAX does by masking and summing."""
     masking = made_by(total.inputs[0], "select_n", "mul")
     operands = masking.inputs[: 1 + (masking.name == "mul")] if masking else ()
     return any(

@@ -31,16 +31,20 @@ class _Context(NamedTuple):
     site: Site
     scope: Scope
     plan_call: PlanCall | None
-    conditions: tuple[Value, ...] = ()  # They decide whether, or how often, an equation runs.
+    # These values decide whether, or how often, an equation runs.
+    conditions: tuple[Value, ...] = ()
 
 
 class Graph:
-    """The nodes in program order, and the values that no node makes.
+    """The nodes of a program, in program order.
 
     Attributes:
-        results: Those of the jaxpr, and then what it leaves in references from outside.
+        sources: The values that no node computes: arguments, constants and literals.
+        results: The jaxpr's outputs, and then the final contents of the outside references it
+            writes.
         values: The value of each variable of the outermost jaxpr.
-        starts: The number of nodes before each of its equations, and then that of all nodes.
+        starts: The index of the first node of each outermost equation, and then the number of
+            nodes.
         alignments: Where different axes meet, once the axis tracker has run.
         opaque: The nodes whose results are unknown, since no rule says what they do.
     """
@@ -55,7 +59,8 @@ class Graph:
         self.values: dict[Any, Value] = {}
         self.starts: list[int] = []
         self._constants: dict[int, Value] = {}
-        self._contents: dict[Value, Value] = {}  # Until it is written, a reference is its own.
+        # This maps each reference that has been written to its current contents.
+        self._contents: dict[Value, Value] = {}
         self.inputs = inputs
         self.arguments = [self._source(var) for var in closed.jaxpr.invars]
         for value, leaf in zip(self.arguments, inputs, strict=True):
@@ -81,7 +86,7 @@ class Graph:
         return {var: self._constants[id(constant)] for var, constant in pairs}
 
     def _read(self, value: Value) -> Value:
-        """What a reference holds now. Any other value is itself."""
+        """The current contents of a reference. Any other value is returned as it is."""
         return self._contents.get(value, value)
 
     def _inline(
@@ -159,7 +164,7 @@ class Graph:
     def _cond(self, equation: Any, inputs: list[Value], context: _Context) -> list[Value]:
         (selector, *operands), branches = inputs, equation.params["branches"]
         if context.scope.plan and equation.params.get("branches_platforms"):
-            # A plan's forms all give the same result. The last is the one for any platform.
+            # A plan's fast paths all give the same result. The last branch is the plain path.
             return self._inline(branches[-1], operands, context)
         references, before, outcomes = self._references(equation, inputs), self._contents, []
         inner = context._replace(conditions=(*context.conditions, selector))
@@ -171,7 +176,7 @@ class Graph:
         return self._store(references, chosen)
 
     def _scan(self, equation: Any, inputs: list[Value], context: _Context) -> list[Value] | None:
-        # The ranks tell the operands apart in the same way in every version of JAX.
+        # A scanned operand loses an axis in the body. That identifies it in every version of JAX.
         _, params = operation_of(equation)
         inner = params["jaxpr"].jaxpr
         first_item = len(inputs) - sum(map(_ranks_differ, inner.invars, equation.invars))
@@ -209,7 +214,10 @@ class Graph:
         return self._close(loop, state, results, references, continues, context)
 
     def _unknown(self, equation: Any, inputs: list[Value], context: _Context) -> list[Value]:
-        """One node, which may write each reference that it reaches. Its bodies are read apart."""
+        """Add one node for a primitive that has no rule, and read its bodies separately.
+
+        The node is assumed to write every reference that it can reach.
+        """
         (name, params), references = operation_of(equation), self._references(equation, inputs)
         operands = [*map(self._read, inputs)]
         hidden = [*map(self._read, references), *(context.conditions if equation.effects else ())]
@@ -217,7 +225,7 @@ class Graph:
         node = self._add(name, params, operands + hidden, types, context)
         node.equation = equation
         opaque, contents = len(self.opaque), dict(self._contents)
-        # pmap reshapes on its way in and out, which are no steps that the user wrote.
+        # pmap reshapes its inputs and outputs, and those are not the user's steps.
         inner = context._replace(site=context.site._replace(author="jax"))
         for body in _bodies_in(params):
             self._inline(body, self._across_boundary(body, operands, inner), inner)
@@ -236,7 +244,7 @@ class Graph:
         ]
 
     def _references(self, equation: Any, inputs: list[Value]) -> list[Value]:
-        """Those that an equation is given, and those that any jaxpr inside it closes over."""
+        """The references that an equation is given, or that a jaxpr inside it closes over."""
         found = [x for var, x in zip(equation.invars, inputs, strict=True) if _is_reference(var)]
         bodies = list(_bodies_in(operation_of(equation)[1]))
         for body in bodies:
@@ -253,7 +261,7 @@ class Graph:
     def _open(
         self, loop: Loop, initial: list[Value], references: list[Value], context: _Context
     ) -> list[Value]:
-        """The state of a loop: its own, and then the contents of `references`."""
+        """Start a loop. Return its carries, and then one more carry for each of `references`."""
         self._add("loop", loop, [], [], context)
         state = [
             self._add("loop_carry", loop, [x], [(x.shape, x.dtype)], context).output
@@ -271,6 +279,7 @@ class Graph:
         continues: Value,
         context: _Context,
     ) -> list[Value]:
+        """End a loop. Store the final contents of `references`, and return the final carries."""
         following = (*results, *map(self._read, references))
         loop.stop, loop.feedback = len(self.nodes), list(zip(state, following, strict=True))
         last = [self._choice(continues, (new, old), context) for old, new in loop.feedback]
@@ -315,7 +324,7 @@ READERS: dict[str, Callable[[Graph, Any, list[Value], _Context], list[Value] | N
 
 
 def _attempt(lower: Callable[[Any], Any], equation: Any) -> Any:
-    """Some equations can be lowered only inside a kernel. Those are reported as opaque."""
+    """Lower an equation, or return None if that fails, as it may outside a kernel."""
     with suppress(Exception):
         return lower(equation)
     return None

@@ -67,7 +67,7 @@ def named(array: Array | jax.ShapeDtypeStruct, names: str) -> Named:
 
 
 def is_array(x: Any) -> bool:
-    """Whether the audit traces `x`, and does not pass it on as it is."""
+    """Whether the audit traces `x`. Any other argument is passed on as it is."""
     if isinstance(x, np.ndarray):
         return x.dtype.kind not in "OSUMm"
     return isinstance(x, jax.Array | jax.ShapeDtypeStruct)

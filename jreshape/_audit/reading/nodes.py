@@ -1,4 +1,4 @@
-"""What a `Graph` is made of."""
+"""The values and nodes that make up a `Graph`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,12 +28,14 @@ class Input(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """An array of the program. The inference fills in the last three attributes.
+    """An array of the program. The axis tracker fills in the last three attributes.
 
     Attributes:
+        producer: The node that computes it, or None for an input or a constant.
         known: Its elements, if it is a literal or a concrete array that is closed over.
         users: The nodes of the forward pass that read it.
-        leaf: The one input that it is a view or a rescaling of, if any.
+        axes: The factors of each axis.
+        leaf: The one input that it is a view or an elementwise function of, if any.
         is_constant: Whether it is made of scalars and iotas alone.
     """
 
@@ -66,14 +68,14 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class PlanCall:
-    """One run of a jreshape plan, with the nodes of its forward pass."""
+    """One call of a jreshape plan, with the nodes of its forward pass."""
 
     provenance: Provenance
     nodes: "list[Node]" = field(default_factory=list)
 
     @property
     def operand(self) -> Value | None:
-        """The first array that it reads from outside."""
+        """The array that the plan was called on."""
         arrays = (x for node in self.nodes for x in node.inputs if x.shape or x.known is None)
         outside = (x for x in arrays if x.producer is None or x.producer.plan_call is not self)
         rank = len(self.provenance.input_shape)
@@ -81,7 +83,7 @@ class PlanCall:
 
     @property
     def result(self) -> Value:
-        """The array of the plan's shape that is read outside. Under grad, residuals follow it."""
+        """The array that the plan returned. Under `grad`, later nodes compute only residuals."""
         made = [x for node in self.nodes for x in node.outputs]
         mapped = len(self.operand.shape) - len(self.provenance.input_shape) if self.operand else 0
         shape = self.provenance.output_shape
@@ -111,7 +113,7 @@ class Node:
 
     @property
     def states_order(self) -> bool:
-        """Whether the call says where each axis goes, as a pattern does and sizes do not."""
+        """Whether the call says where each axis goes, as a pattern does but sizes do not."""
         if self.plan_call:
             return self.plan_call.provenance.states_order
         has_order = self.name == "reshape" and bool(self.params["dimensions"])
@@ -123,11 +125,11 @@ class Loop:
     """What the nodes of one loop share.
 
     Attributes:
-        length: The number of iterations, or None if a condition decides.
-        scanned: The arrays that it runs over, along their first axes.
+        length: The number of iterations, or None for a while loop.
+        scanned: The arrays that it scans over, along their first axes.
         stop: The index of the first node after the loop.
-        feedback: Each state, with its next value.
-        axis: The axis that it runs over, which the inference fills in.
+        feedback: Each carry, with its value for the next iteration.
+        axis: The axis that it scans over, which the axis tracker fills in.
     """
 
     length: int | None

@@ -9,13 +9,17 @@ from ..._core.arguments import Sizes
 
 
 def boundaries(shape: Iterable[int]) -> list[int]:
-    """The number of elements before each boundary between axes."""
+    """The running products of the sizes. For (2, 3, 4) they are [1, 2, 6, 24]."""
     return list(accumulate(shape, mul, initial=1))
 
 
 @lru_cache(maxsize=1024)
 def matching_groups(before: Sizes, after: Sizes) -> tuple[tuple[Sizes, Sizes], ...]:
-    """The shortest runs of axes that hold the same elements in both shapes, leaving out 1s."""
+    """The smallest groups of axes that hold the same elements before and after a reshape.
+
+    From (2, 3, 4) to (6, 2, 2), axes (0, 1) match (0,), and (2,) matches (1, 2). Axes of size 1 are
+    left out.
+    """
     left, right = (tuple(i for i, n in enumerate(shape) if n != 1) for shape in (before, after))
     right_boundaries = boundaries(after[i] for i in right)
     left_boundaries = enumerate(boundaries(before[i] for i in left))

@@ -1,8 +1,8 @@
 """How the axes of each primitive line up: one rule for each, written like an einsum.
 
-Axes with the same label go index by index, except that one of size 1 stretches. Where a label is
-in no result, any index of that axis may reach any element of the results. Both the inference and
-the proof of `mixing` read this table, so a rule must never claim more than is true.
+Axes with the same label correspond index by index, except that one of size 1 is broadcast. If no
+result has a label, any index of that axis may affect any element of the results. Both the axis
+tracker and the proof of `mixing` read these rules, so a rule must never claim more than is true.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -19,8 +19,8 @@ Shapes: TypeAlias = Sequence[Sizes]
 class Signature(NamedTuple):
     """A label for each axis of each operand and result.
 
-    An axis in `blended` is still the same axis afterwards, but its indices reach each other, as in
-    a sort or a cumulative sum.
+    `blended` has the labels of the axes that are kept, but whose indices affect each other, as in a
+    sort or a cumulative sum.
     """
 
     inputs: Sequence[Labels]
@@ -54,7 +54,7 @@ REDUCTIONS = frozenset(
 CUMULATIVE = frozenset(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"))
 SCATTERS = frozenset(["scatter"] + [f"scatter-{x}" for x in ("add", "sub", "mul", "min", "max")])
 WRITES = SCATTERS | {"dynamic_update_slice"}
-# Their rules hold within one device. What reaches it from the others is not in them.
+# The rules for these describe one device, and leave out the data that comes from other devices.
 COLLECTIVES = frozenset(
     """
     psum psum_invariant pmax pmin pxor unreduced_psum unreduced_pmax unreduced_pmin ppermute
@@ -72,7 +72,7 @@ def has_rule(name: str) -> bool:
 
 
 def signature_of(name: str, params: Any, inputs: Shapes, outputs: Shapes) -> Signature | None:
-    """None for a primitive that has no rule."""
+    """The signature of one equation, or None if its primitive has no rule."""
     rule = _RULES.get(name)
     return rule(params, inputs, outputs) if rule else None
 
@@ -90,12 +90,12 @@ def _positions(shape: Sizes) -> Labels:
 
 
 def _positions_except(shape: Sizes, changed: Collection[int], tag: Hashable) -> Labels:
-    """Each axis by its position, but with a label of its own where it is `changed`."""
+    """Label each axis with its position, but give each `changed` axis a label with `tag` in it."""
     return tuple([(tag, axis) if axis in changed else axis for axis in range(len(shape))])
 
 
 def _changing(changed: Collection[int], inputs: Shapes, outputs: Shapes) -> Signature:
-    """Axes go by position, except that those in `changed` line up with no other."""
+    """A signature that matches axes by position, except that `changed` axes match nothing."""
     return Signature(
         [_positions_except(shape, changed, number) for number, shape in enumerate(inputs)],
         [_positions_except(shape, changed, "result") for shape in outputs],
@@ -115,7 +115,7 @@ def _by_position(input_ranks: tuple[int, ...], rank: int, count: int) -> Signatu
     return Signature([tuple(range(n)) for n in input_ranks], [tuple(range(rank))] * count)
 
 
-# The last few add or drop trailing axes, such as the two words of a key or all its draws.
+# Bitcasts and random primitives add or drop trailing axes, such as the two words of a key.
 @_rule(*ELEMENTWISE, "choice", "bitcast_convert_type", "to_edtype", "from_edtype")
 @_rule("random_bits", "raw_bits", "random_split", "random_wrap", "random_unwrap")
 @_rule("random_gamma", "random_poisson")
@@ -311,13 +311,13 @@ def _update(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
 
 
 class Indexing(NamedTuple):
-    """The dimension numbers of a gather or a scatter, in the same words for both.
+    """The dimension numbers of a gather or a scatter, in one form for both.
 
     The "pieces" are the result of a gather, or the updates of a scatter.
 
     Attributes:
-        windows: For each axis of the operand that the pieces keep, their axis.
-        batches: For each axis of the operand that goes with an axis of the indices, the pieces'.
+        windows: Maps each sliced axis of the operand to its axis in the pieces.
+        batches: Maps each batch axis of the operand to its axis in the pieces.
         listed: The axis of the pieces for each axis of the indices but the last.
         indexed: The axis of the operand for each entry along the last axis of the indices.
     """
@@ -337,7 +337,7 @@ class Indexing(NamedTuple):
 
 
 def _indexed(params: Any, operand: Sizes, pieces: Sizes) -> tuple[Labels, Labels]:
-    """The labels of the operand and of the indices, where the pieces have their positions."""
+    """The labels of the operand and of the indices. The pieces are labelled by position."""
     indexing = Indexing.of(params, operand, pieces)
     shared = indexing.batches | {
         axis: kept for axis, kept in indexing.windows.items() if operand[axis] == pieces[kept]
@@ -366,7 +366,7 @@ def _matrices(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
 
 @_rule("triangular_solve")
 def _solve(params: Any, inputs: Shapes, outputs: Shapes) -> Signature:
-    """Each column of the right-hand side is solved for on its own, or each row."""
+    """Each column of the right-hand side is solved separately, or each row for `x @ a = b`."""
     rank = len(outputs[0])
     solved = [rank - 2 if params["left_side"] else rank - 1]
     given, found = (_positions_except(outputs[0], solved, tag) for tag in ("given", "result"))

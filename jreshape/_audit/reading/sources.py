@@ -1,4 +1,4 @@
-"""Who wrote an equation: read from its traceback and its name stack."""
+"""Where an equation comes from, according to its traceback and its name stack."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ _AUDIT, _INTERNALS = (f"{Path(__file__).parents[2] / x}{os.sep}" for x in ("_aud
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    """Frames, innermost first. It plays no part when sites are compared."""
+    """Frames, innermost first. All stacks compare equal, so that they do not tell sites apart."""
 
     frames: Iterable[Frame] = field(default=(), compare=False)
     outer: "Stack | None" = field(default=None, compare=False)
@@ -50,7 +50,7 @@ class Site(NamedTuple):
 
     @property
     def calls(self) -> tuple[Place, ...]:
-        """What led here, from the user's first call on. A library shows only its last call."""
+        """The calls that led here, from the user's first. A library shows only its last call."""
         calls = []
         for author, frames in groupby(self.stack, lambda frame: author_of(frame[0].co_filename)):
             for code, instruction in islice(frames, None if author == USER else 1):
@@ -75,7 +75,7 @@ class Site(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """The transformations around an equation, and the run of a plan that it belongs to."""
+    """The transformations around an equation, and the call of a plan that it belongs to."""
 
     vmaps: int = 0
     is_backward: bool = False
@@ -85,7 +85,7 @@ class Scope(NamedTuple):
 def caller(*, with_calls: bool = False) -> Site:
     """The user's line that is running now. It stands in for equations that have no line."""
     nowhere = Site("jax", (0, 0), "", *next(running_frames()))
-    if with_calls:  # A test runner's worker starts from a string, which is no line to show.
+    if with_calls:  # A pytest-xdist worker starts from a string, which has no line to show.
         frames = [x for x in running_frames() if x[0].co_filename != "<string>"]
         return _site_in(frames, nowhere)._replace(author="jax")
     site = _site_in(running_frames(), nowhere)
@@ -94,7 +94,7 @@ def caller(*, with_calls: bool = False) -> Site:
 
 
 def _package_frame() -> Frame | None:
-    """The innermost frame that may state names, unless that is the user's."""
+    """The innermost frame of an installed package that may have stated names, if there is one."""
     for frame in running_frames():
         if (author := author_of(frame[0].co_filename)) not in (None, "jreshape", "einops", "flax"):
             return None if author == USER else frame
@@ -102,7 +102,7 @@ def _package_frame() -> Frame | None:
 
 
 def site_of(traceback: Any, outer: Site) -> Site:
-    """A traceback stops where tracing began, so what it lacks comes from the `outer` equation."""
+    """The site of an equation. A traceback stops where tracing began, so `outer` gives the rest."""
     return _site_in(frames_in(traceback), outer) if traceback else outer
 
 
@@ -138,5 +138,5 @@ def scope_of(name_stack: Any, outer: Scope) -> Scope:
 
 @lru_cache(maxsize=4096)
 def author_of(file: str) -> str | None:
-    """USER or a library's name; None for JAX, Python and the audit, which only pass calls on."""
+    """USER or a library's name. It is None for JAX, Python and the audit's own files."""
     return None if file.startswith((_AUDIT, _INTERNALS)) else package_of(file)

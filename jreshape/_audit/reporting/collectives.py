@@ -25,7 +25,7 @@ _KINDS = (
     "all-gather|all-reduce|all-to-all|ragged-all-to-all|reduce-scatter|collective-permute|"
     "collective-broadcast"
 )
-# Of an asynchronous pair, the second has the type of the result.
+# An asynchronous collective is a "-start" and a "-done". Only the second has the result's type.
 _COLLECTIVE = re.compile(rf"(?P<type>.*?) (?P<kind>{_KINDS})(?:-done)?\(")
 _DEFINITION = re.compile(r"\s*(ROOT |ENTRY )?(%[\w.-]+) (= )?(.*)")
 _ARRAY_TYPE = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -34,9 +34,9 @@ _PLACEMENTS = ("reshard", "sharding_constraint")
 
 def collectives_of(closed: Any, arrays: Sequence[Any], site: Site) -> list[Collective]:
     found = _Tagger(copies_operands=False).collectives(closed, arrays, site)
-    # XLA may label a collective after what made its operand, and not after what needs it. With a
-    # copy of each operand in between, those are the same. But that program may have other
-    # collectives than the real one, so it only supplies the causes.
+    # XLA may tag a collective with the producer of its operand, and not with the operation that
+    # needs it. Copying each operand first gives both the same tag. The program with copies may have
+    # other collectives than the real one, so it only supplies the causes.
     causes = _Tagger(copies_operands=True).collectives(closed, arrays, site) if found else []
     for index, real in enumerate(found):
         alike = [x for x in causes if (x.kind, x.nbytes) == (real.kind, real.nbytes)]
@@ -80,7 +80,7 @@ class _Tagger:
             operands = [x for x in equation.invars if _is_array(x)]
             name = equation.primitive.name
             is_local = name in ELEMENTWISE and name not in _PLACEMENTS and len(operands) <= 1
-            # What needs no communication of its own passes the blame to what made its operand.
+            # An operation that needs no communication takes the tag of its operand's producer.
             tag = tags.get(operands[0]) if is_local and operands else None
             if tag is None:
                 tag = len(self._causes)
@@ -111,7 +111,10 @@ def _is_array(var: Any) -> bool:
 
 
 def _with_copies(equation: Any, operands: list[Any]) -> list[Any]:
-    """XLA would remove a true copy, so each operand is added to itself. The program never runs."""
+    """Put a copy of each operand before `equation`.
+
+    XLA would remove a true copy, so each operand is added to itself. The program is never run.
+    """
     copies = {var: type(var)(var.aval) for var in operands}
     additions = [
         equation.replace(
@@ -138,7 +141,7 @@ def _description(equation: Any, scope: Scope) -> str:
 
 
 def _definitions(hlo: str) -> dict[str, str]:
-    """The text of each instruction, by its name. That of a computation is its root's name."""
+    """The text of each HLO instruction, by name. A computation maps to the name of its root."""
     definitions, computation = {}, ""
     for found in filter(None, map(_DEFINITION.match, hlo.splitlines())):
         prefix, name, is_instruction, text = found.groups()

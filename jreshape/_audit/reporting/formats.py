@@ -15,7 +15,7 @@ def _as_text(findings: list[Finding]) -> str:
 
 
 def _as_json(findings: list[Finding]) -> str:
-    def plain(value: Any) -> Any:  # What is no record is a symbolic size.
+    def plain(value: Any) -> Any:  # Anything but a dataclass is a symbolic size.
         return (
             vars(value) | {"file": shown(vars(value)["file"])}
             if is_dataclass(value)

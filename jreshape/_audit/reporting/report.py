@@ -25,7 +25,12 @@ _FILLS = {"error": "#f4b6b6", "warning": "#fbe3a1", "moves": "#cfe2f3", "": "whi
 
 @dataclass(frozen=True)
 class ShapeStep:
-    """`nbytes` is the result's, or None if that is symbolic. `axes` has the shapes with names."""
+    """One shape change in the program.
+
+    Attributes:
+        nbytes: The size of the result, or None if it is symbolic.
+        axes: The two shapes with their axis names, or "" if there are no names.
+    """
 
     operation: str
     input_shape: Sizes
@@ -41,7 +46,8 @@ class ShapeStep:
 class Collective:
     """Communication in the compiled program, such as an "all-gather", and what caused it.
 
-    `nbytes` is its result's on one device, or None in a report that an earlier release stored.
+    `nbytes` is the size of its result on one device, or None in a report that an earlier release
+    stored.
     """
 
     kind: str
@@ -56,17 +62,17 @@ class Collective:
 
 
 class Program(NamedTuple):
-    """What a report works out from the traced program when it is asked."""
+    """The parts of a report that are computed on demand from the traced program."""
 
     edges: Callable[[], list[tuple[int, int]]]
     mixing: Callable[[str], list[Place]]
 
 
 def direct_edges(ancestors: list[int]) -> list[tuple[int, int]]:
-    """The direct flow between steps, from a bit for each step that each one depends on."""
+    """The direct edges between steps, given each step's ancestors as a bit set."""
     edges = []
     for head, bits in enumerate(ancestors):
-        while bits:  # The latest ancestor is a direct one, and stands for all of its own.
+        while bits:  # The latest ancestor is a direct one, so its own ancestors need no edge.
             tail = bits.bit_length() - 1
             edges.append((tail, head))
             bits &= ~(1 << tail | ancestors[tail])
@@ -98,7 +104,7 @@ class Report:
     opaque: list[Place] = field(default_factory=list)
 
     def mixing(self, name: str) -> list[Place]:
-        """The places where an entry affects another index along the axis `name`, first one first.
+        """The places where an entry affects another index along `name`, in program order.
 
         An empty list proves that, at these shapes, no example affects another. Transposing,
         folding and unfolding do not count. A sum over the axis does, and so does any primitive
@@ -143,7 +149,8 @@ class Report:
         """A trace cannot be pickled, so the edges between the steps stand in for it."""
         shapes = [shape for x in self.findings for shape in x.shapes]
         shapes += [shape for x in self.steps for shape in (x.input_shape, x.output_shape)]
-        symbols = to_plain(tuple(filter(is_symbolic, chain(*shapes))))  # to bring their scope first
+        # Symbolic sizes come first in the pickle, so that their scope is restored before any shape.
+        symbols = to_plain(tuple(filter(is_symbolic, chain(*shapes))))
         state = {name: value for name, value in vars(self).items() if name != "_program"}
         return {"symbols": symbols, **state, "format": _FORMAT, "edges": self._program.edges()}
 
@@ -184,7 +191,7 @@ class Report:
         return findings + collectives + [(str(place), _FILLS[""]) for place in opaque]
 
     def _rows(self) -> dict[ShapeStep, tuple[str, ...]]:
-        """A step that recurs, as in each layer of a stack, gets one row."""
+        """The rows of the table. A step that recurs, as in each layer of a stack, gets one row."""
         return {
             step: (
                 f"{Path(shown(step.file)).name}:{step.line}",

@@ -57,13 +57,13 @@ def _plan_step(plan_call: PlanCall) -> tuple[Node, ShapeStep]:
     is_mapped = source is not None and len(source.shape) > len(plan.input_shape)
     if source is None or not (is_mapped or source.shape == plan.input_shape):
         source = Value(plan.input_shape, result.dtype)
-    # What a derivative rule adds later may have lost the user's line.
+    # Nodes that a derivative rule adds may lack the user's line, so the first node gives the line.
     first, last = plan_call.nodes[0], result.producer or plan_call.nodes[-1]
     return last, _step(plan.verb, source, result, plan.moves_data, first, plan.shapes)
 
 
 def _call_steps(call: Sequence[Node]) -> Iterator[tuple[Node, ShapeStep]]:
-    """Those inside a larger function of JAX, such as softmax, are not ones that the user wrote."""
+    """The steps in one call of JAX, unless that is a larger function such as softmax."""
     names = {node.name for node in call}
     if names - {"slice"} <= _OPERATIONS.keys():
         for node in call:
@@ -72,13 +72,13 @@ def _call_steps(call: Sequence[Node]) -> Iterator[tuple[Node, ShapeStep]]:
                 operation = _OPERATIONS[node.name]
                 yield node, _step(operation, node.inputs[0], node.output, _moves_data(node), node)
     elif names <= ELEMENTWISE | {"broadcast_in_dim", "transpose"}:
-        # A derivative adds operations to the same call, but never the same one on the same shapes.
+        # A derivative adds other operations to this call. Only those like the first are the user's.
         first = next((x for x in call if x.name in ELEMENTWISE and len(x.inputs) > 1), None)
         for node in call:
             if first and node.name == first.name and _shapes(node) == _shapes(first):
                 for operand in node.inputs:
                     written = as_written(operand, node)
-                    # vmap itself stretches an operand that it does not map.
+                    # A broadcast of an unmapped operand is made by vmap, and not by the user.
                     unmapped = (node.output.shape[n:] for n in range(node.scope.vmaps + 1))
                     if written.shape not in ((), *unmapped):
                         yield node, _step("implicit broadcast", written, node.output, False, node)
@@ -111,12 +111,12 @@ def _moves_data(node: Node) -> bool:
 
 
 def dependencies(graph: Graph, steps: Sequence[tuple[Node, ShapeStep]]) -> list[tuple[int, int]]:
-    """The direct flow between the distinct steps, which are numbered as they first appear."""
+    """The edges between the distinct steps, which are numbered in order of first appearance."""
     ended_by: dict[Node, list[ShapeStep]] = {}
     for node, step in steps:
         ended_by.setdefault(node, []).append(step)
     numbers: dict[ShapeStep, int] = {}
-    ancestors: list[int] = []  # For each step, a bit for each one that it depends on.
+    ancestors: list[int] = []  # Each entry is a bit set of the steps that one step depends on.
     reached: dict[Value, int] = {}
     for node in graph.forward:
         before = 0

@@ -33,12 +33,12 @@ class Facts:
         self.reordered_pairs = [*reordered_pairs(graph, self.classes)]
 
     def nodes(self, *names: str) -> list[Node]:
-        """The forward nodes of these primitives. How a plan is carried out is never in question."""
+        """The forward nodes of these primitives, except those inside a jreshape plan."""
         return [node for name in names for node in self._nodes.get(name, ())]
 
     @cached_property
     def batches(self) -> set[Axis]:
-        """The first axis of each argument that has several and is no layer's weights."""
+        """The likely batch axes: the first axis of each argument with several, except weights."""
         kernels = (node.inputs[1] for node in self.nodes("conv_general_dilated"))
         products = ((node, weight_operand(node)) for node in self.nodes("dot_general"))
         weights = [
@@ -52,14 +52,14 @@ class Facts:
 
     @cached_property
     def sequences(self) -> set[AxisFactor]:
-        """The classes that the program reads along: by attention, a loop or a running total."""
+        """The likely sequence axes, by class: those of attention, a scan or a running total."""
         axes = [x.axis for x in self.softmaxes if x.is_attention]
         axes += [node.params.axis or () for node in self.nodes("loop")]
         axes += [node.output.axes[node.params["axis"]] for node in self.nodes(*CUMULATIVE)]
         return {self.classes.root(factor) for axis in axes for factor in axis}
 
     def are_named_apart(self, first: AxisFactor, second: AxisFactor) -> bool:
-        """Whether one declaration gives the two different names."""
+        """Whether one declaration gives the two factors different names."""
         if first.name and second.name:
             return first.name != second.name
         for statement in self._statements:

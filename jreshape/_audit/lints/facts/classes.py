@@ -1,8 +1,8 @@
-"""Which axes are the same, and which must differ.
+"""Equivalence classes of axes: which axes are the same, and which must differ.
 
-A contraction says which axes differ: the items that a dense layer maps are not its features. Each
-alignment then says that two axes are the same. They are taken in order of trust, so that a
-contradiction falls on the one that is likeliest to be the mistake.
+A contraction shows that axes differ. For example, the examples that a dense layer maps over are not
+its features. An alignment shows that two axes are the same. The most reliable alignments are
+applied first, so that a contradiction is blamed on the one that is likeliest to be the mistake.
 """
 
 from collections import defaultdict
@@ -21,16 +21,16 @@ from .weights import summed_axes, weight_operand
 
 class Role(Flag):
     NONE = 0
-    ITEM = auto()  # A layer treats each of its indices alike, as with examples or tokens.
-    FEATURE = auto()  # A layer has weights for each of its indices.
+    ITEM = auto()  # A layer maps over this axis, as over examples or tokens.
+    FEATURE = auto()  # A layer has separate weights for each index of this axis.
 
 
 class Collision(NamedTuple):
     """An alignment of two axes that differ.
 
     Attributes:
-        reason: The node that shows them to differ, if one does.
-        proper_position: Where the second axis is in the first operand, if it is there too.
+        reason: The node that shows that the axes differ, if there is one.
+        proper_position: Where the first operand has the second operand's axis, if it has it.
     """
 
     alignment: Alignment
@@ -39,14 +39,15 @@ class Collision(NamedTuple):
 
 
 class AxisClasses:
-    """A union-find structure over factors."""
+    """A union-find structure over factors, which also records the classes that must differ."""
 
     def __init__(self, graph: Graph, alignments: Iterable[Alignment]) -> None:
         self._parents: dict[AxisFactor, AxisFactor] = {}
         self._different: dict[AxisFactor, dict[AxisFactor, Node]] = defaultdict(dict)
         self._roles: dict[AxisFactor, Role] = {}
         self.collisions: list[Collision] = []
-        self.reorderings: list[Alignment] = []  # These have the same factors in different orders.
+        # These alignments pair the same factors in different orders.
+        self.reorderings: list[Alignment] = []
         named: dict[str, AxisFactor] = {}
         for factor in (axis[0] for value in graph.arguments for axis in value.axes):
             if factor.name and factor.size != 1:
@@ -56,7 +57,7 @@ class AxisClasses:
                 self._learn_from(node)
         self._direct_roles = dict(self._roles)
         for _, group in groupby(sorted(alignments, key=_risk_of_mistake), _operand):
-            # The axes of one operand are judged together, or the first would hide a swap.
+            # Judge all axes of an operand before uniting any, or the first union would hide a swap.
             verdicts = [self._judge(alignment) for alignment in group]
             for first, second in chain(*verdicts):
                 self._unite(first, second)
@@ -73,18 +74,18 @@ class AxisClasses:
         return [*map(self.root, first)] == [*map(self.root, second)]
 
     def reason(self, first: Axis, second: Axis) -> Node | None:
-        """A node that shows two axes to differ."""
+        """A node that shows that the two axes differ, or None."""
         if len(first) != 1 or len(second) != 1:
             return None
         return self._different[self.root(first[0])].get(self.root(second[0]))
 
     def role(self, factor: AxisFactor) -> Role:
-        """What layers take it for. A part without a role has that of the whole."""
+        """How the layers use the factor's class. A part with no role has that of its parent."""
         role = self._roles.get(self.root(factor), Role.NONE)
         return role or (self.role(factor.split_from) if factor.split_from else role)
 
     def direct_role(self, factor: AxisFactor) -> Role:
-        """What the layers that it went through take it for, whatever it has met."""
+        """How the layers use this very factor, leaving aside the axes that it has met."""
         return self._direct_roles.get(factor.prototype, Role.NONE)
 
     def _learn_from(self, node: Node) -> None:
@@ -100,7 +101,8 @@ class AxisClasses:
         if (weights := weight_operand(node)) is not None:
             data = node.inputs[1 - weights]
             inputs = [data.axes[axis] for axis in summed_axes(node, 1 - weights)]
-            # A square matrix that no layer made may be a graph's, whose two axes are one.
+            # A square matrix that no layer made may be an adjacency matrix, with nodes on both
+            # axes.
             is_square = len(data.shape) > 1 and data.shape[-1] == data.shape[-2]
             if is_square and not any(self.role(axis[-1]) for axis in inputs):
                 inputs = []
@@ -116,7 +118,8 @@ class AxisClasses:
                 self._roles[root] = self._roles.get(root, Role.NONE) | role
         for item, feature in product(items, features):
             self._separate(item, feature, node)
-        # The first is the batch. The others may be the two sides of a square.
+        # The first item axis is the batch. The others may equal each other, as rows and columns
+        # may.
         factors = [factor for item in items for factor in item]
         self._separate(tuple(factors[:1]), tuple(factors[1:]), node)
 
@@ -127,13 +130,13 @@ class AxisClasses:
                 self._different[b].setdefault(a, node)
 
     def _judge(self, alignment: Alignment) -> list[tuple[AxisFactor, AxisFactor]]:
-        """Note a contradiction, or else return the factors that the alignment makes the same."""
+        """Record a contradiction, or return the pairs of factors that the alignment equates."""
         first, second = alignment.first.factors, alignment.second.factors
         if self.is_reordered(first, second):
             self.reorderings.append(alignment)
             return []
         if alignment.first.value.is_constant or alignment.second.value.is_constant:
-            return []  # One iota may count along several axes.
+            return []  # The same `arange` may index several different axes.
         pairs = [
             (a, b)
             for (a, place), (b, other_place) in product(_with_strides(first), _with_strides(second))
@@ -143,7 +146,8 @@ class AxisClasses:
         proper_position = self._proper_position(alignment)
         small = alignment.second.value
         is_stretched = proper_position is not None and is_uniform(small.axes[proper_position])
-        if reason and not is_stretched and self._is_square(alignment):  # The reason was wrong.
+        # The axes were the same after all.
+        if reason and not is_stretched and self._is_square(alignment):
             for a, b in pairs:
                 self._different[self.root(a)].pop(self.root(b), None)
                 self._different[self.root(b)].pop(self.root(a), None)
@@ -153,7 +157,7 @@ class AxisClasses:
         return pairs
 
     def _is_square(self, alignment: Alignment) -> bool:
-        """Whether an array of pairs of one axis meets the other operand on both of its sides."""
+        """Whether one operand has the same axis twice, and the other varies along both of them."""
         first, second = alignment.first.value, alignment.second.value
         if len(first.shape) != len(second.shape):
             return False
@@ -166,7 +170,7 @@ class AxisClasses:
         )
 
     def _proper_position(self, alignment: Alignment) -> int | None:
-        """The axis of the larger operand that the smaller one has, but puts elsewhere."""
+        """Where the larger operand has the axis that the smaller one broadcasts somewhere else."""
         large, small = alignment.first.value, alignment.second.value
         if alignment.node.name not in ELEMENTWISE:
             return None
@@ -189,7 +193,7 @@ class AxisClasses:
         if sizes[0] != sizes[1] and sorted(sizes[0], key=str) == sorted(sizes[1], key=str):
             return True
         if all(a.is_copy != b.is_copy for a, b in zip(first, second, strict=False)):
-            return False  # Each is copied along the other, which makes all pairs.
+            return False  # A repeat meets a tile, which is a way to list all pairs.
         a, b = (
             {(self.root(x), x.size, place) for x, place in _with_strides(axis) if not x.is_copy}
             for axis in (first, second)
@@ -211,7 +215,7 @@ class AxisClasses:
 
 
 def _split_like(axis: Axis, copied: Axis) -> Axis:
-    """Beside copies, an axis counts as the two parts that it is split into elsewhere."""
+    """`axis` as two factors, if it is split elsewhere into the sizes that `copied` has."""
     if len(axis) > 1 or len(copied) != 2 or not any(factor.is_copy for factor in copied):
         return axis
     splits = axis[0].parts
@@ -225,9 +229,10 @@ def _with_strides(axis: Axis) -> Iterator[tuple[AxisFactor, tuple[int, int]]]:
 
 
 def _risk_of_mistake(alignment: Alignment) -> tuple[int, int]:
-    """Arrays of one shape are seldom lined up wrongly, and a broadcast by JAX most often.
+    """A sort key that puts the most reliable alignments first.
 
-    Among broadcasts, more axes leave more room for a mistake.
+    Arrays of one shape are seldom lined up wrongly. Implicit broadcasts are the most often wrong,
+    and the more so the more axes they have.
     """
     node, small = alignment.node, alignment.second.value
     if node.name not in ELEMENTWISE or varying_rank(small) == varying_rank(node.output):

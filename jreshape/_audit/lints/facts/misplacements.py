@@ -1,4 +1,7 @@
-"""Broadcasts in which the smaller operand has an axis of the larger, but lands on another."""
+"""Broadcasts that put an axis of the smaller operand on the wrong axis of the larger one.
+
+In `x / x.sum(1)` for a square `x`, the sums belong on the rows but land on the columns.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,11 +15,11 @@ from .classes import AxisClasses, Role
 
 
 class Misplacement(NamedTuple):
-    """The second axis of `alignment` belongs at `position`.
+    """The second axis of `alignment` belongs at `position` of the larger operand.
 
     Attributes:
-        reduction: The one that gave the smaller operand, if any.
-        reason: The node that shows the two axes to differ, if one does.
+        reduction: The reduction that made the smaller operand, if any.
+        reason: The node that shows that the two axes differ, if there is one.
     """
 
     alignment: Alignment
@@ -35,7 +38,7 @@ def misplacements(classes: AxisClasses) -> Iterator[Misplacement]:
             continue
         reductions = (made_by(x, *REDUCTIONS) for x in history(small.value))
         reduction = next(filter(None, reductions), None)
-        if reduction and takes_diagonal(reduction):  # That belongs on both axes.
+        if reduction and takes_diagonal(reduction):  # A diagonal belongs on both axes.
             continue
         if not reason and _is_recursion(alignment, position, reduction):
             continue
@@ -50,9 +53,10 @@ def misplacements(classes: AxisClasses) -> Iterator[Misplacement]:
 
 
 def _is_recursion(alignment: Alignment, position: int, reduction: Node | None) -> bool:
-    """Whether it is a matrix-vector product that is written as a broadcast and a reduction.
+    """Whether the broadcast is part of a matrix-vector product, such as `(v[:, None] + A).max(0)`.
 
-    Its result goes back onto the matrix's other axis, as in a hidden Markov model.
+    In a hidden Markov model, the result of one such step goes onto the matrix's other axis in the
+    next step.
     """
     node, large, small = alignment
     if reduction is None:
@@ -76,7 +80,7 @@ def _is_recursion(alignment: Alignment, position: int, reduction: Node | None) -
 
 
 def _is_also_placed(small: ArrayAxis, position: int, large: Value) -> bool:
-    """In d[:, None] * a * d the vector goes on both axes, so the matrix is square by nature."""
+    """Whether the vector is also broadcast onto `position`, as in `d[:, None] * a * d`."""
     users = (user for source in history(small.value, is_one_to_one) for user in source.users)
     views = (user.output for user in users if user.name == "broadcast_in_dim")
     placed = (x for x in views if x.axes[position : position + 1] == (small.factors,))

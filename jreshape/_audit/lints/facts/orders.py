@@ -1,4 +1,4 @@
-"""Merged axes whose factors are taken in another order than they were put in."""
+"""Merged axes whose factors are read in another order than the one they were merged in."""
 
 from collections.abc import Iterator, Sequence
 from itertools import permutations
@@ -13,11 +13,11 @@ from ...reading.graph import Graph, Node
 from ...reading.reshapes import boundaries, matching_groups
 from .classes import AxisClasses, Role
 
-MOST_FACTORS = 5  # All their orders are tried.
+MOST_FACTORS = 5  # Every permutation of the factors is tried, so their number is limited.
 
 
 class Split(NamedTuple):
-    """`node` splits an axis into `sizes`, which fit its factors only in another order."""
+    """`node` splits `array_axis` into `sizes`."""
 
     node: Node
     array_axis: ArrayAxis
@@ -25,6 +25,7 @@ class Split(NamedTuple):
 
 
 def reordered_splits(graph: Graph, classes: AxisClasses) -> Iterator[Split]:
+    """The splits whose sizes fit the factors of the axis only in another order."""
     for split in _splits(graph):
         sizes, wanted = sizes_of(split.array_axis.factors), set(boundaries(split.sizes))
         if 1 < len(sizes) <= MOST_FACTORS and not wanted <= set(boundaries(sizes)):
@@ -52,7 +53,10 @@ def _splits(graph: Graph) -> Iterator[Split]:
 
 
 def reordered_pairs(graph: Graph, classes: AxisClasses) -> Iterator[Alignment]:
-    """Axes in different orders that meet, or that one index or one loop reads side by side."""
+    """Pairs of axes with their factors in different orders, which are read index by index.
+
+    Either the two meet, or the same indices or the same scan read both.
+    """
     yield from classes.reorderings
     first_read: dict[object, ArrayAxis] = {}
     for node in graph.forward:
@@ -66,7 +70,7 @@ def reordered_pairs(graph: Graph, classes: AxisClasses) -> Iterator[Alignment]:
 
 
 def _reader(node: Node) -> tuple[object, Sequence[int]]:
-    """The indices or the loop that `node` reads its operand by, and the axes that it reads."""
+    """The indices or the scan with which `node` reads its operand, and the axes that it reads."""
     if node.name == "loop_item":
         return id(node.params), (0,)
     steps = history(node.inputs[1], lambda producer: producer.site == node.site)
@@ -75,10 +79,11 @@ def _reader(node: Node) -> tuple[object, Sequence[int]]:
 
 
 def has_fixed_order(array_axis: ArrayAxis, classes: AxisClasses) -> bool:
-    """Whether the factors are separate axes, and not steps along one that any window may cut.
+    """Whether the factors are separate axes, so that only one way to split them is right.
 
-    They are steps if they were split off one axis of this size, or if all but the first are
-    features, as after a pixel shuffle. Features that were concatenated are one axis too.
+    If they are parts of one long axis, any split of it is valid. That is so if they were split from
+    one axis of this size, if all but the first are features, as after a pixel shuffle, or if they
+    are concatenated features.
     """
     first, *finer = axis = array_axis.factors
     if copies_in(axis):
@@ -95,7 +100,7 @@ def has_fixed_order(array_axis: ArrayAxis, classes: AxisClasses) -> bool:
 
 
 def _is_outer_part(factor: AxisFactor, size: int, *, is_major: bool) -> bool:
-    """Whether it is the slowest part of an axis of `size`, or else the fastest."""
+    """Whether `factor` is the first part of an axis of `size`, or the last if not `is_major`."""
     while factor.split_from and factor.is_major == is_major:
         factor = factor.split_from
         if factor.size == size:
@@ -104,7 +109,7 @@ def _is_outer_part(factor: AxisFactor, size: int, *, is_major: bool) -> bool:
 
 
 def merging_node(array_axis: ArrayAxis) -> Node | None:
-    """The node that put the factors of an axis together."""
+    """The node that merged the factors of an axis."""
     value, factors = array_axis.value, set(array_axis.factors)
     while value.producer:
         holders = (x for x in value.producer.inputs for axis in x.axes if factors <= set(axis))
@@ -115,13 +120,13 @@ def merging_node(array_axis: ArrayAxis) -> Node | None:
 
 
 def copies_in(axis: Axis) -> AxisFactor | None:
-    """The factor that counts copies, even if they have met other data since."""
+    """The factor that a tile or a repeat made, even if it has been combined with data since."""
     found = (x if x.is_copy else x.derived_from for x in axis)
     return next((x for x in found if x and x.is_copy), None)
 
 
 def spelled(axis: Axis) -> str:
-    """Such as "(4 copies, t=6)"."""
+    """The factors of an axis as text, such as "(4 copies, t=6)"."""
     words = (
         f"{x.size} copies" if copies_in((x,)) else f"{x.label}={x.size}".lstrip("=") for x in axis
     )

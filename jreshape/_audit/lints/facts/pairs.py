@@ -1,4 +1,4 @@
-"""What becomes of an array of all pairs. It tells whether they were meant."""
+"""How a program uses an array of all pairs, which shows whether the pairs were intended."""
 
 from collections.abc import Collection
 from enum import Flag, auto
@@ -10,15 +10,17 @@ from ...reading.signatures import ELEMENTWISE, INEQUALITIES
 
 
 class Usage(Flag):
+    """What happens to an array of pairs, such as `a[:, None] - b`."""
+
     NONE = 0
     SUMMED = auto()  # Both axes are summed away, as in a loss.
-    RETURNED = auto()  # They are a result of the function.
-    MATRIX = auto()  # They meet an array that has both axes in its own right.
-    FEATURES = auto()  # They go into a wave or a matrix product.
+    RETURNED = auto()  # The pairs are a result of the function.
+    MATRIX = auto()  # The pairs are combined with a true matrix.
+    FEATURES = auto()  # The pairs go into a sine, a cosine, a tanh or a matrix product.
     SEARCHED = auto()  # One axis is searched, sorted or indexed.
-    KERNEL = auto()  # They go through a function that kernels and ranking losses use.
-    WEIGHTED = auto()  # They meet a further vector.
-    GATED = auto()  # They go through a sigmoid, as scores and their thresholds do.
+    KERNEL = auto()  # The pairs go through a function that kernels and ranking losses use.
+    WEIGHTED = auto()  # The pairs are combined with a third vector.
+    GATED = auto()  # The pairs go through a sigmoid, as scores minus thresholds do.
     AS_PAIRS = MATRIX | FEATURES | SEARCHED
 
 
@@ -33,7 +35,11 @@ _SEARCHES = ("reduce_min", "reduce_max", "argmin", "argmax", "sort", "top_k", "g
 def usage_of(
     graph: Graph, pairs: Value, positions: Positions, suspects: Collection[Value]
 ) -> Usage:
-    """`suspects` are all the arrays of pairs, which are no evidence for each other."""
+    """How the program uses `pairs`, whose two axes are at `positions`.
+
+    `suspects` holds every array of pairs in the program. These may all come from one mistake, so
+    none counts as a true matrix.
+    """
 
     def passes(use: Use) -> bool:
         node, is_left = use.node, any(position is not None for position in use.positions)

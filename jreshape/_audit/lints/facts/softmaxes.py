@@ -1,4 +1,4 @@
-"""Recognizing a softmax, however it is spelled, with the masks and the product before it."""
+"""Find each softmax, however it is written, with the masks and the product that feed it."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _SHIFTS = ("sub", "select_n", "convert_element_type")
 
 
 class Mask(NamedTuple):
-    """`node` applies `value` to the logits, whose normalized axis is at `position` there."""
+    """`node` applies the mask `value` to the logits. The softmax runs along its axis `position`."""
 
     node: Node
     value: Value
@@ -40,12 +40,12 @@ class Softmax(NamedTuple):
 
     @property
     def is_attention(self) -> bool:
-        """Whether the logits compare two arrays of data, and do not come from a layer."""
+        """Whether the logits are a product of two activations, and not a layer's outputs."""
         return self.product is not None and weight_operand(self.product) is None
 
     @property
     def has_queries(self) -> bool:
-        """Whether each operand of the product gives the logits an axis of its own."""
+        """Whether the logits have a query axis from one operand and a key axis from the other."""
         if self.product is None:
             return False
         shared = batch_rank(self.product) + len(summed_axes(self.product, 0))
@@ -94,7 +94,7 @@ def _masks_and_product_behind(
 
 
 def _may_be_mask(value: Value) -> bool:
-    """Whether it is made of booleans, of constants or of one input that is no parameter."""
+    """Whether `value` is made of booleans, of constants or of one input that is no parameter."""
     *_, first = steps = list(history(value, is_one_to_one))
     is_input = first.leaf is not None and not first.leaf.is_parameter
     return value.is_constant or is_input or any(x.kind == "b" for x in steps)

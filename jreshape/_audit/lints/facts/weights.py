@@ -1,4 +1,4 @@
-"""Telling a layer from a product of two arrays of data, though both are one primitive."""
+"""Tell a dense layer from a product of two activations, though both are a `dot_general`."""
 
 from collections.abc import Sequence
 
@@ -17,10 +17,11 @@ def batch_rank(product: Node) -> int:
 
 
 def weight_operand(product: Node) -> int | None:
-    """Which operand of a contraction is a layer's weights, if that can be told.
+    """The index of the operand that holds a layer's weights, or None if that is unclear.
 
-    A parameter is. Of plain arrays it is an input that does not give the result its first axis,
-    which is the batch. Neither the order of the operands nor the layout of the weights counts.
+    A parameter counts as weights. Among plain arrays, the weights are the input that does not give
+    the result its first axis, the batch. The order of the operands and the layout of the weights do
+    not matter.
     """
     if batch_rank(product) or not summed_axes(product, 0):
         return None
@@ -46,7 +47,10 @@ def weight_operand(product: Node) -> int | None:
 
 
 def _operand_with_first_axis(product: Node) -> int:
-    """An einsum may swap its operands, and then transpose the result."""
+    """The index of the operand that gives the result its first axis.
+
+    An einsum may swap its operands and then transpose the result, so that transpose counts too.
+    """
     users = (x for x in product.output.users if x.name == "transpose" and x.site == product.site)
     first = next((x.params["permutation"][0] for x in users), 0)
     return int(first >= len(product.inputs[0].shape) - len(summed_axes(product, 0)))
