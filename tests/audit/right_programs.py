@@ -361,6 +361,10 @@ def contrastive(loss, towers, labels):
 TOWERS = {"inputs": lambda a, b, v, w: (a, b), "layers": lambda a, b, v, w: (a @ v, b @ w)}
 PROGRAMS = {
     "transpose: annotated": (symmetrized, floats(2, 2, 3, 3)),
+    "transpose: both through one layer": (
+        lambda g, w: jnp.tanh(g @ w) + jnp.tanh(g.swapaxes(0, 1) @ w),
+        *(jrs.named(floats(N, N, 3), "i j c"), floats(3, 4)),
+    ),
     **{
         f"transpose: {name}, {names}": (function, jrs.named(floats(*shape), names))
         for name, function in WITH_ITS_TRANSPOSE.items()

@@ -53,7 +53,7 @@ def until_large(x):
 
 
 def marked_if(decide, x):
-    """Whether 1 is added is decided by `decide(x)`, and passes only through a reference."""
+    """`decide(x)` says whether 1 is added, and its answer passes only through a reference."""
     mark = jax.new_ref(0.0)
     lax.cond(decide(x), jax.jit(lambda: jax.ref.set(mark, (), 1.0)), lambda: None)
     return x + mark[...]
@@ -109,7 +109,7 @@ UNFOLDINGS = {
         jnp.arange(N)
     ),
 }
-# Each keeps the shape, and mixes along the given axis and no other.
+# Each function keeps the shape, and mixes along the given axis and no other.
 MIXERS = {
     "centre": lambda x, axis: x - x.mean(axis, keepdims=True),
     "softmax": lambda x, axis: jax.nn.softmax(x / 4, axis),
@@ -143,7 +143,7 @@ MIXERS = {
     "first_of_all": along(mapped(lambda x: lax.all_gather(x, "i")[0])),
     "pass_on": along(mapped(lambda x: lax.pshuffle(x, "i", [1, 2, 3, 0]))),
 }
-# Each moves data along the given axis, and mixes along none.
+# Each function moves data along the given axis, and mixes along none.
 MOVERS = {
     "tanh": lambda x, axis: jnp.tanh(x),
     "flip_twice": lambda x, axis: jnp.flip(jnp.flip(x, axis) * 2, axis),
@@ -205,7 +205,7 @@ class Output:
     logits: object
 
 
-# Each makes a way to hand an array to the caller.
+# Each is a different way to return an array to the caller.
 CARRIERS = {
     "pytree": lambda: lambda x: {"y": x},
     "dataclass": lambda: Output,

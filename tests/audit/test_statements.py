@@ -1,4 +1,4 @@
-"""Names that patterns, `check_shapes` and annotations state, held against each other."""
+"""The checker: whether the names in patterns, `check_shapes` and annotations agree."""
 
 # ruff: noqa: F722, F821
 

@@ -35,8 +35,8 @@ class AxisFactor:
         split_from: The factor that it is a part of, if any.
         is_major: Whether it is the outer of the two parts of `split_from`, as `h` is in `(h d)`.
         derived_from: The factor that it is a slice, a padding or a second use of, if any.
-        uneven_reshape: Set by a reshape that neither splits nor merges whole factors, such as (2,
-            3) to (3, 2). It holds the new factors and then the old ones.
+        uneven_reshape: Set by a reshape that neither splits nor merges whole factors, such as
+            (2, 3) to (3, 2). It holds the new factors and then the old ones.
         parts: The splits of this factor so far, by the size of the major part.
     """
 

@@ -136,14 +136,22 @@ def _is_own_transpose(node: Node, first: ArrayAxis, second: ArrayAxis) -> bool:
         (summed, _), (batch, _) = node.params["dimension_numbers"]
         if all(first.value.axes[position] != second.factors for position in (*summed, *batch)):
             return False
-    # A layer's output may be added to its input in the wrong order, and a reduction may be
-    # broadcast onto the wrong axes. Neither is a transpose, so the search ends there.
-    is_broadcast = varying_rank(first.value) != varying_rank(second.value)
-    ends = {*CONTRACTIONS, *(REDUCTIONS if is_broadcast else ())}
+    # Two mistakes also swap axes, so the search for a common source stops at them: a reduction that
+    # is broadcast back, and a layer that only one operand went through, as in a residual block.
+    ends: set[str] = set()
+    if varying_rank(first.value) != varying_rank(second.value):
+        ends.update(REDUCTIONS)
+    if _inputs_behind(first.value) != _inputs_behind(second.value):
+        ends.update(CONTRACTIONS)
     first_sources, second_sources = (
         set(history(x.value, lambda step: step.name not in ends)) for x in (first, second)
     )
     return any(both <= _unsliced(*x.axes) for x in first_sources & second_sources)
+
+
+def _inputs_behind(value: Value) -> set[Value]:
+    """The arguments and closed-over arrays that `value` is computed from."""
+    return {x for x in history(value, lambda step: True) if x.producer is None}
 
 
 def _unsliced(*axes: Axis) -> set[AxisFactor]:
