@@ -11,6 +11,7 @@ import numpy as np
 from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray, is_tracer, refuse_masked
 from .promotion import check_nothing_is_lost, common_dtype
+from .tensors import refuse_tensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -42,6 +43,7 @@ def to_host(x: Any) -> NumPyArray:
         return to_host(x.__jax_array__())
     if isinstance(x, list | tuple):
         return _stacked(x)
+    refuse_tensor(x)
     raise ShapeError(
         f"expected a JAX or NumPy array, got the {type(x).__name__} {reprlib.repr(x)}."
     )

@@ -18,6 +18,7 @@ from ..._run.placement import sharded_alike
 from ..bounded.container import Bounded
 from .host_arrays import NUMBERS, is_list_of_numbers, to_host
 from .promotion import check_nothing_is_lost, with_traced_numbers_converted
+from .tensors import Tensor, is_tensor, refuse_tensor, tensor_to_numpy
 
 jax.tree_util.register_static(Shape)
 # A static pytree has no leaves, so without this `jnp.array(shape)` would give floats.
@@ -50,6 +51,7 @@ def as_array(x: Any) -> Array:
             "it with jrs.reshape_dynamic(x, shape, bound=...), pass x.data and x.mask alike, or "
             "call x.unpad() outside jit."
         )
+    refuse_tensor(x)
     hint = " To stack arrays, put them in a list." * isinstance(x, tuple)
     raise ShapeError(
         f"expected a JAX or NumPy array, got the {type(x).__name__} {reprlib.repr(x)}.{hint}"
@@ -104,17 +106,20 @@ def ready_to_join(items: Iterable[Any], verb: str, noun: str = "operand") -> lis
     return arrays
 
 
-def asnumpy(x: Array | None = None, *, tensor: Array | None = None) -> NumPyArray:
+def asnumpy(x: Array | Tensor | None = None, *, tensor: Array | Tensor | None = None) -> NumPyArray:
     """`x` as a NumPy array on the host, as einops' function of this name gives it.
 
     Args:
-        x: A JAX or NumPy array.
+        x: A JAX or NumPy array, or a PyTorch tensor. A tensor may need gradients, and keeps its
+            dtype, even bfloat16. One on the CPU shares its memory with the result.
         tensor: einops' name for `x`.
 
     Raises:
         ShapeError: If `x` is not an array.
     """
     x = tensor if x is None else x
+    if is_tensor(x):
+        return tensor_to_numpy(x)
     return x if isinstance(x, np.ndarray) else to_host(x)
 
 
