@@ -7,6 +7,7 @@ PYTEST_DONT_REWRITE, or pytest would warn where this was imported before it star
 from typing import TYPE_CHECKING
 
 from . import plan
+from ._checks.backward import check_backward
 from ._core.binding import check_shapes, parse_shape
 from ._core.broadcasting import broadcast_shapes, can_broadcast, check_broadcast
 from ._core.errors import PatternError, ShapeError, ShardingError
@@ -15,7 +16,6 @@ from ._core.remainders import Pad
 from ._core.shape import Shape
 from ._ops.bounded.container import Bounded
 from ._ops.bounded.dynamic import reshape_dynamic, reshape_dynamic_backward
-from ._ops.checks.backward import check_backward
 from ._ops.inputs.operands import asnumpy
 from ._ops.multi_array.apply import apply
 from ._ops.multi_array.batch_apply import batch_apply
@@ -44,14 +44,14 @@ from ._run.plain import plain
 if TYPE_CHECKING:
     from ._audit.audit import audit
     from ._audit.reading.naming import named
-    from ._flow.check import check_flow
+    from ._checks.flow.check import check_flow
 else:
     # These are imported on first use, each by itself: most programs use none, and the checks need
     # private names of JAX.
     _LAZY_FUNCTIONS = {
         "audit": "._audit.audit",
         "named": "._audit.reading.naming",
-        "check_flow": "._flow.check",
+        "check_flow": "._checks.flow.check",
         "load_ipython_extension": "._audit.watching.notebook",
         "unload_ipython_extension": "._audit.watching.notebook",
     }

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-LAYERS = ["_core", "_internals", "_pictures", "_run", "_ops", "_audit", "_flow", "_formats"]
+LAYERS = ["_core", "_internals", "_pictures", "_run", "_ops", "_audit", "_checks", "_formats"]
 SOURCES = sorted((ROOT / "jreshape").rglob("*.py"))
 
 

@@ -11,34 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jreshape as jrs
+from tests.flow.support import CAUSAL, SAME, TOKENS, X, attention, fft_convolution, leak
 from tests.support import assert_same, counting_compilations, normal
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 
-X = normal((3, 8, 4))
-SAME = "b t d -> b t d"
-TOKENS = np.random.default_rng(0).integers(3, 9, (3, 8))
 MASK = np.arange(8) < np.array([[8], [6], [0]])
 IDS = np.array([[1, 1, 1, 2, 2, 7, 7, 7]] * 3)
 REAL, SEGMENTS = jrs.named(MASK, "b t"), jrs.named(IDS, "b t")
-CAUSAL = np.tri(8, dtype=bool)
-
-
-def attention(x, allowed):
-    scores = jnp.where(allowed, x @ x.mT / 4, -1e9)
-    return jax.nn.softmax(scores) @ x
-
-
-def fft_convolution(x):
-    n = x.shape[1]
-    kernel = jnp.fft.rfft(normal((n, 1)), 2 * n, axis=0)
-    return jnp.fft.irfft(jnp.fft.rfft(x.astype("float32"), 2 * n, axis=1) * kernel, axis=1)[:, :n]
-
-
-def leak(*args, **options):
-    with pytest.raises(AssertionError) as caught:
-        jrs.check_flow(*args, **options)
-    return str(caught.value)
 
 
 @settings(max_examples=20)
@@ -79,7 +59,8 @@ def test_attention_under_every_condition():
     options = {"apart": "b", "causal": "t", "segments": SEGMENTS, "real": REAL}
     same_segment, key_is_real = IDS[:, None] == IDS[..., None], MASK[:, None]
     report = jrs.check_flow(lambda x: attention(x, CAUSAL & same_segment), X, SAME, **options)
-    assert len(report.splitlines()) == 4
+    assert report.count("holds") == 4
+    assert "only the padding's values were tried" in report
     for broken, fn in {
         "causal": lambda x: attention(x, np.tri(8, k=1, dtype=bool) & same_segment & key_is_real),
         "segments": lambda x: attention(x, CAUSAL),
@@ -162,7 +143,7 @@ def test_rounding_and_nan_that_stays_are_no_leak(fn, x):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_leak_as_small_as_16_bit_rounding_is_found_in_float32(dtype):
+def test_a_leak_as_small_as_16_bit_rounding_is_found(dtype):
     weights = jnp.asarray(np.eye(4), dtype)
 
     def fn(x):
@@ -171,7 +152,7 @@ def test_a_leak_as_small_as_16_bit_rounding_is_found_in_float32(dtype):
 
         return jax.lax.scan(step, None, x)[1]
 
-    assert "run in float32" in leak(fn, X.astype(dtype), SAME, causal="t")
+    assert "x[b=0, t=1" in leak(fn, X.astype(dtype), SAME, causal="t")
 
 
 def test_cancellation_in_16_bits_is_no_leak_and_overflow_is_one():
@@ -190,12 +171,16 @@ def test_cancellation_in_16_bits_is_no_leak_and_overflow_is_one():
     assert "by nan" in leak(lambda x: np.tri(4, dtype=x.dtype) @ (x * x), x, "t -> t", causal="t")
 
 
-def test_a_program_that_needs_its_16_bits_keeps_their_tolerance():
+def test_what_does_not_run_in_wider_floats_is_undecided_and_names_a_tolerance():
     def fn(x):
         return (x + 2e-3 * x[:, ::-1]).view("int16").view(x.dtype)
 
-    assert "Set tolerance=" in jrs.check_flow(fn, X.astype("float16"), SAME, causal="t")
-    assert leak(fn, X.astype("float16"), SAME, causal="t", tolerance=0)
+    arguments = fn, X.astype("float16"), SAME
+    with pytest.raises(jrs.ShapeError, match="causal='t' cannot be decided") as caught:
+        jrs.check_flow(*arguments, causal="t")
+    advised = float(re.search(r"pass tolerance=(\S+)\. ", str(caught.value))[1])
+    assert "holds" in jrs.check_flow(*arguments, causal="t", tolerance=advised)
+    assert leak(*arguments, causal="t", tolerance=0)
 
 
 @pytest.mark.parametrize("takes_tokens", [False, True])
@@ -222,7 +207,7 @@ def test_a_slight_leak_is_reported_whether_or_not_the_function_runs_in_float64(i
         return (x + 1e-3 * x[:, ::-1]) @ jnp.linalg.inv(2 * jnp.eye(4))
 
     fn = jax.export.export(jax.jit(fn))(X).call if is_exported else fn
-    assert ("Set tolerance=" in leak(fn, X, SAME, causal="t")) == is_exported
+    assert leak(fn, X, SAME, causal="t").startswith("causal")
 
 
 def test_a_leak_that_few_values_show_is_not_lost_in_float64():
@@ -298,11 +283,12 @@ def test_a_sharded_input():
         assert "apart" in leak(lambda x: x - x.mean(0), x, SAME, apart="b")
 
 
-def test_it_compiles_once_and_is_seeded():
+def test_a_pass_compiles_once_and_a_failure_is_seeded():
     x = jnp.asarray(X)
     with counting_compilations() as compilations:
-        message = leak(lambda x: x[:, ::-1], x, SAME, causal="t")
+        jrs.check_flow(lambda x: x.cumsum(1), x, SAME, causal="t", apart="b")
     assert len(compilations) == 1
+    message = leak(lambda x: x[:, ::-1], x, SAME, causal="t")
     assert message == leak(lambda x: x[:, ::-1], x, SAME, causal="t")
     assert message != leak(lambda x: x[:, ::-1], x, SAME, causal="t", seed=1)
 

@@ -78,7 +78,7 @@ def test_each_check_is_imported_by_itself():
 import sys, jreshape as jrs
 for name in ("named", "check_flow", "audit"):
     getattr(jrs, name)
-    print([x in sys.modules for x in ("jreshape._flow", "jreshape._audit.audit", "flax")])
+    print([x in sys.modules for x in ("jreshape._checks.flow", "jreshape._audit.audit", "flax")])
 """
     expected = [[False, False, False], [True, False, False], [True, True, False]]
     assert run_python("-c", code).splitlines() == list(map(str, expected))

@@ -1,14 +1,16 @@
 """The arrays that a `check_flow` pattern describes, with one axis for each name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from .._core.arguments import Sizes
-from .._core.binding import NamedSizes, bind_operands, check_inputs
-from .._core.errors import counted
-from .._core.parsing import (
+from ..._core.arguments import Sizes
+from ..._core.binding import NamedSizes, bind_operands, check_inputs
+from ..._core.errors import counted
+from ..._core.parsing import (
     Side,
     end_span,
     error_at,
@@ -17,39 +19,54 @@ from .._core.parsing import (
     tokens_of,
     whole_span,
 )
-from .._run.arrays import NumPyArray
+from ..._run.arrays import NumPyArray
 
 
 class Operand(NamedTuple):
-    """An input or a result. Its groups are split, and an axis without a name has ""."""
+    """An input or a result, with one axis for each name in its pattern.
+
+    Attributes:
+        names: The name of each axis, or "" if it has none.
+        groups: For each axis of the array itself, how many of these axes it holds.
+    """
 
     label: str
     names: tuple[str, ...]
     shape: Sizes
+    groups: Sizes
 
     @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.names, self.shape, strict=True))
 
+    @property
+    def array_shape(self) -> Sizes:
+        sizes = iter(self.shape)
+        return tuple(prod(islice(sizes, count)) for count in self.groups)
+
+    def slices(self, box: Mapping[str, slice]) -> tuple[slice, ...]:
+        """The index that takes these slices of the named axes."""
+        return tuple(box.get(name, slice(None)) for name in self.names)
+
     def has(self, names: Sequence[str]) -> bool:
         return set(names) <= set(self.names)
 
     def spread(self, mask: NumPyArray, names: Sequence[str]) -> NumPyArray:
-        """A mask in this shape. Along an axis that this operand lacks, any True counts."""
+        """A mask or ids in this shape. Along an axis that this operand lacks, any True counts."""
         lacking = tuple(axis for axis, name in enumerate(names) if name not in self.names)
-        mask = np.asarray(mask.any(lacking))
+        mask = np.asarray(mask.any(lacking)) if lacking else mask
         kept = [name for name in names if name in self.names]
         mask = mask.transpose([kept.index(name) for name in self.names if name in kept])
         others = tuple(axis for axis, name in enumerate(self.names) if name not in kept)
         return np.broadcast_to(np.expand_dims(mask, others), self.shape)
 
-    def at(self, runs: Sequence[range]) -> str:
+    def at(self, ranges: Sequence[range]) -> str:
         """Such as "x[b=0, t=4:8]"."""
         places = (
-            f"{name}{'=' * bool(name)}{run.start}{f':{run.stop}' * (len(run) > 1)}"
-            for name, run in zip(self.names, runs, strict=True)
+            f"{name}{'=' * bool(name)}{span.start}{f':{span.stop}' * (len(span) > 1)}"
+            for name, span in zip(self.names, ranges, strict=True)
         )
-        return f"{self.label}[{', '.join(places)}]" if runs else self.label
+        return f"{self.label}[{', '.join(places)}]" if ranges else self.label
 
 
 def parse_flow(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]:
@@ -67,17 +84,35 @@ def operands(
     pattern: str, sides: list[Side], shapes: list[Sizes], what: str, given: NamedSizes
 ) -> list[Operand]:
     """Each array is read alone, since a function may resize an axis that keeps its name."""
+    if what == "result" and len(sides) == 1 and [x.is_ellipsis for x in sides[0]] == [True]:
+        sides = sides * len(shapes)  # A gradient has an array for each weight.
     if len(sides) != len(shapes):
-        rule = f"the pattern describes {counted(len(sides), 'array')} for {what}"
-        raise error_at(pattern, whole_span(pattern), f"{rule}, which has {len(shapes)}.")
+        rule = (
+            f"the pattern describes {counted(len(sides), 'array')} for {what}, which has "
+            f"{len(shapes)}. Write one operand for each array, between commas"
+        )
+        rule += ", or `-> ...` for a gradient." if what == "result" else "."
+        raise error_at(pattern, whole_span(pattern), rule)
     found = []
     for position, (side, shape) in enumerate(zip(sides, shapes, strict=True)):
         label = what if len(sides) == 1 else f"{what}[{position}]"
         (written_out,), _, sizes = bind_operands(pattern, {label: (side, shape)}, given)
         tokens = tokens_of(written_out)
         names = tuple(token.name for token in tokens)
-        found.append(Operand(label, names, tuple(sizes[token.key] for token in tokens)))
+        groups = tuple(len(axis.tokens) for axis in written_out)
+        found.append(Operand(label, names, tuple(sizes[token.key] for token in tokens), groups))
     return found
+
+
+def renamed_axis_hint(name: str, inputs: list[Operand], results: list[Operand]) -> str:
+    """A sentence for a result that lacks `name`, but has a new name for an axis of that size."""
+    sizes = {x.sizes[name] for x in inputs if name in x.names}
+    known = {"", *(other for x in inputs for other in x.names)}
+    for result in results:
+        for other, size in result.sizes.items():
+            if other not in known and size in sizes:
+                return f" If `{other}` of {result.label} is that axis, name it `{name}` too."
+    return ""
 
 
 def grouped_sizes(inputs: list[Operand], results: list[Side]) -> NamedSizes:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.arguments import as_integer
-from ..._core.errors import ShapeError, counted
-from ..._run.arrays import Array, NumPyArray, to_jax
-from ..inputs.host_arrays import to_host
-from ..inputs.operands import as_array, is_tree
+from .._core.arguments import as_integer
+from .._core.errors import ShapeError, counted
+from .._ops.inputs.host_arrays import to_host
+from .._ops.inputs.operands import as_array, is_tree
+from .._run.arrays import Array, NumPyArray, to_jax
 
 _PyTree: TypeAlias = Any
 

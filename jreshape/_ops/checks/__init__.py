@@ -1,1 +1,0 @@
-"""One-line checks for users' tests."""
