@@ -18,7 +18,7 @@ from .draws import Draws
 from .experiment import TRIALS, Experiment, failure, has_new_nan
 from .judge import Comparison
 from .operands import Operand, renamed_axis_hint
-from .subject import Arrays
+from .subject import Arrays, Run
 
 
 def check_sum(experiment: Experiment, name: str, fn: Callable[[Any], object]) -> str:
