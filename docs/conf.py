@@ -28,7 +28,7 @@ napoleon_use_ivar = True
 
 logging.getLogger("coremltools").setLevel(logging.ERROR)  # off macOS, importing it complains
 
-FACES = {
+PUBLIC_MODULES = {
     "jreshape": "Functions and classes",
     "jreshape.plan": "Functions that make plans",
     "jreshape.nnx": "Layers, for NNX and Linen alike",
@@ -71,9 +71,9 @@ def section(title, module, members):
 def with_reference(overview):
     """The overview, whose names become links, and then every docstring."""
     names, sections = {}, []
-    for module, title in FACES.items():
-        face = importlib.import_module(module)
-        members = {name: getattr(face, name) for name in face.__all__}
+    for module, title in PUBLIC_MODULES.items():
+        public = importlib.import_module(module)
+        members = {name: getattr(public, name) for name in public.__all__}
         members = {name: member for name, member in members.items() if callable(member)}
         if module == "jreshape.plan":
             del members["Plan"]  # it is `jreshape.Plan`

@@ -20,7 +20,7 @@ from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = sorted((ROOT / "jreshape").rglob("*.py"))
-FACES = {
+PUBLIC_MODULES = {
     "jrs": jrs,
     "jrs.plan": jrs.plan,
     "nnx": nnx,
@@ -41,9 +41,9 @@ def for_pages_with(language):
 
 def public_objects():
     """Each public function and class, and each method and property that jreshape gives a class."""
-    for prefix, face in FACES.items():
-        for name in face.__all__:
-            if callable(member := getattr(face, name)):
+    for prefix, public in PUBLIC_MODULES.items():
+        for name in public.__all__:
+            if callable(member := getattr(public, name)):
                 yield f"{prefix}.{name}", member
             for base in getattr(member, "__mro__", ())[::-1]:
                 for attribute, value in vars(base).items():
@@ -100,7 +100,7 @@ def test_scripts_print_what_their_page_shows(page, tmp_path):
 
 
 def test_every_example_in_a_docstring_runs():
-    # doctest's own finder skips an object whose `__module__` names its public face.
+    # doctest's own finder skips an object whose `__module__` names its public module.
     holders = ast.Module | ast.ClassDef | ast.FunctionDef
     docstrings = {
         f"{path.relative_to(ROOT)}:{getattr(node, 'lineno', 0)}": ast.get_docstring(node) or ""
@@ -172,7 +172,9 @@ def test_the_drawings_show_what_the_code_does():
 def test_the_overview_has_every_name_with_its_real_signature():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     shown = set(re.findall(r"`([\w.]+)[(`]", text))
-    names = {f"{prefix}.{name}" for prefix, face in FACES.items() for name in face.__all__}
+    names = {
+        f"{prefix}.{name}" for prefix, public in PUBLIC_MODULES.items() for name in public.__all__
+    }
     assert {re.sub(r"^(nnx|linen)\.", "", name) for name in names} - shown == {"jrs.plan.Plan"}
     for name, documented in re.findall(r"`((?:jrs|onnx|coreml)\.[\w.]+)(\(.*?\))`", text):
         parameters = inspect.signature(PUBLIC[name]).parameters.values()

@@ -61,10 +61,10 @@ def test_there_is_no_import_circle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-def test_only_the_faces_are_public():
+def test_only_the_listed_modules_are_public():
     public = {name for name in MODULES if "._" not in name}
-    faces = ["plan", "nnx", "linen", "onnx", "coreml"]
-    assert public == {"jreshape", *(f"jreshape.{face}" for face in faces)}
+    listed = ["plan", "nnx", "linen", "onnx", "coreml"]
+    assert public == {"jreshape", *(f"jreshape.{name}" for name in listed)}
 
 
 def test_importing_loads_nothing_heavy_and_starts_no_backend():

@@ -15,6 +15,7 @@ import numpy as np
 from .._core.arguments import Sizes
 from .._core.errors import ShapeError, counted, error_context
 from .._core.symbolic import is_symbolic, same_count
+from .._internals.tracers import is_tracer
 from .._ops.inputs.operands import as_array
 from .._run.arrays import Array, NumPyArray
 from .operators import holds_sizes, host_tensor, in_jax
@@ -201,7 +202,7 @@ def _as_known_input(argument: Operand, declared: ModelInput) -> Array:
     if isinstance(argument, list | tuple) and any(map(is_symbolic, argument)):
         return host_tensor(argument)
     x = np.asarray(argument) if isinstance(argument, int) else as_array(argument)
-    if isinstance(x, jax.core.Tracer):
+    if is_tracer(x):
         return x
     # JAX's integers have 32 bits, and ONNX's arithmetic does not mix widths.
     return np.asarray(x, np.int64 if declared.is_int64 and x.dtype.kind == "i" else None)

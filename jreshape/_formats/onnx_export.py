@@ -7,7 +7,6 @@ from typing import Any, assert_never, cast
 import jax.numpy as jnp
 import numpy as np
 import onnx
-from jax.core import max_dim
 from jax.typing import DTypeLike
 from onnx import TensorProto, helper
 
@@ -16,6 +15,7 @@ from .._core.arguments import Sizes
 from .._core.errors import ShapeError, error_context
 from .._core.shape import Shape
 from .._core.steps import Cropping, Operation, Overlapping, Padding, Placement, Pooling, Windows
+from .._core.symbolic import larger
 from .._ops.plans.plan import Plan
 from .._run.arrays import NumPyArray
 from .._run.padding import fill_value
@@ -157,9 +157,9 @@ def _sources(graph: Builder, positions: str, length: int, operation: Padding) ->
         case "edge":
             return graph.add("Clip", positions, graph.size(0), graph.size(length - 1))
         case "wrap":
-            return graph.add("Mod", positions, graph.size(max_dim(length, 1)))
+            return graph.add("Mod", positions, graph.size(larger(length, 1)))
         case "reflect":
-            period = graph.size(max_dim(2 * length - 2, 1))
+            period = graph.size(larger(2 * length - 2, 1))
             phase = graph.add("Mod", positions, period)
             return graph.add("Min", phase, graph.add("Sub", period, phase))
         case "constant":

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from functools import cached_property, reduce
 from math import prod
 
-import jax
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
 from .._core.errors import ShapeError
-from .._core.symbolic import check_surely_at_least, same_count, surely_less
+from .._core.symbolic import check_surely_at_least, larger, same_count, smaller, surely_less
 from .._run.arrays import Array, NumPyArray
 from .operators import holds_sizes, host_tensor, known, needs_a_number, simplified
 
@@ -141,8 +140,8 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "Mod": operator.mod,
     "Div": _truncated_quotient,
     "TruncatedMod": lambda a, b: a - b * _truncated_quotient(a, b),
-    "Min": lambda *sizes: reduce(jax.core.min_dim, sizes),
-    "Max": lambda *sizes: reduce(jax.core.max_dim, sizes),
+    "Min": lambda *sizes: reduce(smaller, sizes),
+    "Max": lambda *sizes: reduce(larger, sizes),
     "Where": lambda condition, a, b: a if condition else b,
 }
 _COMPARISONS: dict[str, Callable[..., int]] = {

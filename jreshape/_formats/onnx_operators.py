@@ -18,7 +18,7 @@ from onnx import TensorProto, helper
 from .._core.arguments import as_axis, as_choice, as_size
 from .._core.broadcasting import broadcast_shapes
 from .._core.errors import ShapeError
-from .._core.symbolic import exact_quotient, is_symbolic, same_count, surely_less
+from .._core.symbolic import exact_quotient, is_symbolic, larger, same_count, surely_less
 from .._ops import verbs
 from .._run.arrays import Array, NumPyArray, namespace
 from . import operators
@@ -181,8 +181,8 @@ def _pad(
     for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
         size = x.shape[axis]
         total = as_size(size + before + after, f"axis {axis} of {x.shape} with the pads {amounts}")
-        start, cut_at_end = jax.core.max_dim(-before, 0), jax.core.max_dim(-after, 0)
-        x = operators.take(x, axis, slice(start, jax.core.max_dim(size - cut_at_end, 0)))
+        start, cut_at_end = larger(-before, 0), larger(-after, 0)
+        x = operators.take(x, axis, slice(start, larger(size - cut_at_end, 0)))
         # If the crop is longer than the axis, only padding is left.
         overcropped = surely_less(size, start + cut_at_end)
         widths[axis] = (0, total) if overcropped else (before + start, after + cut_at_end)

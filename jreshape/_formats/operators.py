@@ -11,6 +11,7 @@ import numpy as np
 from .._core.arguments import as_axis, as_integer
 from .._core.errors import ShapeError
 from .._core.symbolic import check_surely_at_least, is_symbolic, same_shape, surely_less
+from .._internals.tracers import is_tracer
 from .._ops.bounded.shape_tensors import known_entries
 from .._ops.inputs.operands import numpy_module_for
 from .._ops.verbs import rearrange, reduce, repeat, reshape
@@ -19,7 +20,7 @@ from .._run.arrays import Array, NumPyArray, along, namespace, refuse_masked, to
 
 def known(tensor: Array) -> NumPyArray:
     """A tensor whose values decide a shape, on the host."""
-    if isinstance(tensor, jax.core.Tracer):
+    if is_tracer(tensor):
         raise ShapeError(
             "its shape tensor is traced, and XLA needs the value while tracing. Close over it, "
             "as in jax.jit(lambda x: model(x, shape)), or store it in the model. For a shape "

@@ -33,5 +33,5 @@ def cannot_be_sharded_on_cpu(x: jax.Array) -> bool:
 def _cpu_devices() -> int:
     """How many CPU devices the process has asked for. `jax.devices` would start the backend."""
     flags = re.findall(r"xla_force_host_platform_device_count=(\d+)", os.getenv("XLA_FLAGS", ""))
-    configured: int = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    configured: int = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined, unused-ignore]
     return max([configured, *map(int, flags)])

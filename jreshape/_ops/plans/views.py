@@ -17,7 +17,7 @@ def run_as_copy(plan: Plan, x: Array) -> Array:
     if isinstance(result, np.ndarray):
         return result.copy() if np.may_share_memory(result, x) else result
     # A compiled call returns a new buffer, but a traced primitive may return its operand.
-    was_compiled = is_eager(x) and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    was_compiled = is_eager(x) and not jax.config.jax_disable_jit  # type: ignore[attr-defined, unused-ignore]
     return result if was_compiled else jnp.copy(result)
 
 
