@@ -20,11 +20,14 @@ PAGES = {
 }
 
 # The start of each example that still runs, and prints something else.
+RETIRED_LINTS = [
+    "check(lambda x, w: x.reshape(-1, 96)",
+    "check(lambda x: jnp.divmod(x.argmax(), 6)",
+]
 PRINTS_OTHERWISE = {
-    "0.2.0 audit.md": [
-        "check(lambda x, w: x.reshape(-1, 96)",
-        "check(lambda x: jnp.divmod(x.argmax(), 6)",
-    ],
+    "0.2.0 audit.md": RETIRED_LINTS,
+    "0.3.0 audit.md": RETIRED_LINTS,
+    "0.3.0 flow.md": ["jrs.check_flow(lambda x: x.mean(1, where="],
 }
 
 # The start of each example that no longer runs. The changelog has an upgrade step for it.

@@ -7,6 +7,7 @@ import ntpath
 import os
 import pdb
 import runpy
+import shutil
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ from jreshape._audit.watching import watcher
 from jreshape._audit.watching.baseline import write_baseline
 from jreshape._audit.watching.settings import Settings, settings_for
 from jreshape._audit.watching.tally import Tally
+from tests.support import ROOT
 
 COLUMN, VECTOR = np.ones((8, 1), "float32"), np.ones(8, "float32")
 STACKED = COLUMN[None], VECTOR[None]
@@ -380,6 +382,15 @@ def test_the_nearest_table_holds(tmp_path):
 def test_bad_settings(tmp_path, text, message):
     with pytest.raises(jrs.ShapeError, match=f"pyproject.toml: .*{message}"):
         configured(tmp_path, text)
+
+
+def test_a_baseline_and_settings_of_an_earlier_release_may_name_a_retired_rule(tmp_path):
+    shutil.copy(ROOT / "tests/stored/baseline_1.json", tmp_path)
+    run_file(tmp_path / "train.py", "def step(p, y):\n    loss = ((p - y) ** 2).mean()\n")
+    text = 'baseline = "baseline_1.json"\nignore = ["flat-index", "reshape-across-examples"]'
+    tally = Tally(configured(tmp_path, text))
+    tally.add(watcher.Audited(1, [finding_in(tmp_path / "train.py", 2)]))
+    assert tally.findings == [] and "(1 in the baseline)" in str(tally)
 
 
 def test_a_baseline_survives_moving_and_formatting_and_hides_no_copy(tmp_path):

@@ -265,3 +265,13 @@ def test_bad_calls():
         jonnx.from_node(node("Expand", "x s"), 21)(np.zeros(1), [2**40] * 3)
     with pytest.raises(jrs.ShapeError, match="not all indices"):
         jonnx.from_node(node("Gather", "x i"), 21)(jnp.zeros(6), [6])
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
+def test_a_backward_slice_to_the_largest_end_is_empty_as_the_specification_has_it(end):
+    model = model_of(
+        [node("Slice", "x start end axis step")], start=[3], end=[end], axis=[0], step=[-1]
+    )
+    x = np.arange(5, dtype="float32")
+    assert jonnx.load(model)(x).tolist() == []
+    assert session_of(model).run(None, {"x": x})[0].tolist() == [3, 2, 1, 0]
