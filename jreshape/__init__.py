@@ -40,6 +40,7 @@ from ._ops.verbs import (
 from ._ops.verbs.batches import merge_batch, microbatch, split_batch
 from ._publishing import publish as _publish
 from ._run.plain import plain
+from ._weights.weight_map import WeightMap
 
 if TYPE_CHECKING:
     from ._audit.audit import audit
@@ -83,6 +84,7 @@ __all__ = [
     "Shape",
     "ShapeError",
     "ShardingError",
+    "WeightMap",
     "apply",
     "asnumpy",
     "audit",

@@ -7,7 +7,17 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-LAYERS = ["_core", "_internals", "_pictures", "_run", "_ops", "_audit", "_checks", "_formats"]
+LAYERS = [
+    "_core",
+    "_internals",
+    "_pictures",
+    "_run",
+    "_ops",
+    "_weights",
+    "_audit",
+    "_checks",
+    "_formats",
+]
 SOURCES = sorted((ROOT / "jreshape").rglob("*.py"))
 
 
@@ -74,7 +84,7 @@ def test_importing_loads_nothing_heavy_and_starts_no_backend():
     )
     devices, *modules = run_python("-c", code).split()
     assert devices == "3"
-    assert not {"flax", "onnx", "coremltools", "graphviz"} & set(modules)
+    assert not {"flax", "onnx", "coremltools", "graphviz", "safetensors", "tqdm"} & set(modules)
 
 
 def test_the_first_calls_make_no_compiled_function_retrace():

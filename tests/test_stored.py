@@ -64,6 +64,14 @@ def test_a_plan_keeps_its_windows_that_start_in_the_trailing_padding():
         assert plan(np.arange(1.0, 9)).tolist() == plan(jnp.arange(1.0, 9)).tolist() == values
 
 
+def test_a_weight_map():
+    weights, text, checkpoint, model = pickle.loads((STORED / "weight_map_3.pickle").read_bytes())
+    tensors = {key: np.float32(values) for key, values in checkpoint.items()}
+    loaded = weights.load(tensors, {key: np.zeros(np.shape(x), "f") for key, x in model.items()})
+    assert (str(weights), jax.tree.map(np.ndarray.tolist, loaded)) == (text, model)
+    np.testing.assert_equal(weights.state_dict(loaded, like=tensors), tensors)
+
+
 def test_layers(stored):
     assert len(stored["nnx"]) == len(stored["linen"]) >= 10
     for layer, values in stored["nnx"].values():
@@ -141,7 +149,7 @@ def test_every_public_function_and_class_shows_its_source():
 
 
 def test_a_later_format_is_refused():
-    for stored in (jrs.plan.flatten((2, 3)), jrs.audit(lambda: None)):
+    for stored in (jrs.plan.flatten((2, 3)), jrs.audit(lambda: None), jrs.WeightMap([])):
         with pytest.raises(jrs.ShapeError, match="upgrade jreshape"):
             object.__new__(type(stored)).__setstate__(stored.__getstate__() | {"format": 99})
 

@@ -1,0 +1,1 @@
+"""`WeightMap`: rules that pair a checkpoint's keys with a model's, around plans."""

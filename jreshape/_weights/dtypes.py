@@ -1,0 +1,52 @@
+"""Casting and comparing weights on the host."""
+
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.errors import ShapeError
+from .._run.arrays import NumPyArray
+
+_KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+
+
+@cache
+def kind_of(dtype: np.dtype[Any]) -> Any:
+    """NumPy's own `kind` is "V" for bfloat16, and tells signed from unsigned."""
+    return next((kind for kind in _KINDS if jnp.issubdtype(dtype, kind)), None)
+
+
+def cast(x: NumPyArray, dtype: np.dtype[Any], key: str) -> NumPyArray:
+    """`x` in another dtype of its kind. It may be rounded, and may not overflow."""
+    if x.dtype == dtype:
+        return x
+    kind = kind_of(dtype)
+    if kind_of(x.dtype) is not kind:
+        raise ShapeError(f"{key}: a cast from {x.dtype} to {dtype} would change its kind.")
+    with np.errstate(all="ignore"):
+        result = x.astype(dtype)
+        if kind is jnp.integer:
+            lost = x[result != x]
+        elif (
+            jnp.finfo(dtype).max.item() >= jnp.finfo(x.dtype).max.item()
+            or np.isfinite(result).all()
+        ):
+            return result
+        else:
+            lost = x[np.isfinite(x) & ~np.isfinite(result)]
+    if lost.size:
+        raise ShapeError(f"{key}: its {x.dtype} value {lost[0]} overflows {dtype}.")
+    return result
+
+
+def are_equal(a: NumPyArray, b: NumPyArray) -> bool:
+    # Looking for NaNs takes several passes, so that is tried second.
+    return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True)
+
+
+def contiguous(x: NumPyArray, copy: bool | None = None) -> NumPyArray:
+    """`x` in row-major order. NumPy copies bfloat16 faster as integers of the same size."""
+    bits = x.view(f"u{x.itemsize}") if x.itemsize == 2 else x
+    return np.array(bits, order="C", copy=copy).view(x.dtype)
