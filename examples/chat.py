@@ -22,7 +22,6 @@ from flax import nnx
 from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -157,46 +156,25 @@ def read_config(folder):
     )
 
 
-def port(tensors, c):
-    """Hugging Face's tensors as the state of `Llama`. A plan refuses a tensor of another shape."""
-    unused = set(tensors) - {"lm_head.weight"}  # A tied model may hold that copy of its embedding.
-    queries, keys, hidden = c.heads * c.head_size, c.groups * c.head_size, (c.hidden, c.width)
-    qkv = jrs.plan.concat(
-        *((n, c.width) for n in (queries, keys, keys)), "q in, k in, v in -> in (q + k + v)"
+def weight_map(is_tied):
+    """Hugging Face's keys and layouts, and those of `Llama`. It can also save the model back."""
+    layer, block, linear = "model.layers.{i}.", "blocks.{i}.", "out in -> in out"
+    qkv = [f"{layer}self_attn.{part}_proj.weight" for part in "qkv"]
+    gate_and_up = [f"{layer}mlp.{part}_proj.weight" for part in ("gate", "up")]
+    return jrs.WeightMap(
+        [
+            ("model.embed_tokens.weight", "embed.embedding"),
+            (layer + "input_layernorm.weight", block + "attention_norm.scale"),
+            (qkv, block + "qkv.kernel", "q in, k in, v in -> in (q + k + v)"),
+            (layer + "self_attn.o_proj.weight", block + "attention_out.kernel", linear),
+            (layer + "post_attention_layernorm.weight", block + "mlp_norm.scale"),
+            (gate_and_up, block + "gate_and_up.kernel", "f in, f in -> in (f + f)"),
+            (layer + "mlp.down_proj.weight", block + "down.kernel", linear),
+            ("model.norm.weight", "norm.scale"),
+            ("lm_head.weight", "embed.embedding" if is_tied else "unembed.embedding"),
+            ("{*path}.rotary_emb.inv_freq", None),
+        ]
     )
-    gate_and_up = jrs.plan.concat(hidden, hidden, "gate in, up in -> in (gate + up)")
-    attention_out = jrs.plan.rearrange((c.width, queries), "out in -> in out")
-    down = jrs.plan.rearrange((c.width, c.hidden), "out in -> in out")
-
-    def take(name):
-        if f"{name}.weight" not in tensors:
-            raise ValueError(f"the checkpoint lacks {name}.weight.")
-        unused.discard(f"{name}.weight")
-        return jnp.asarray(tensors[f"{name}.weight"], jnp.float32)
-
-    def block(name):
-        def kernel(plan, *parts):
-            return {"kernel": plan(*(take(f"{name}.{part}_proj") for part in parts))}
-
-        return {
-            "attention_norm": {"scale": take(f"{name}.input_layernorm")},
-            "qkv": kernel(qkv, "self_attn.q", "self_attn.k", "self_attn.v"),
-            "attention_out": kernel(attention_out, "self_attn.o"),
-            "mlp_norm": {"scale": take(f"{name}.post_attention_layernorm")},
-            "gate_and_up": kernel(gate_and_up, "mlp.gate", "mlp.up"),
-            "down": kernel(down, "mlp.down"),
-        }
-
-    state = {
-        "embed": {"embedding": take("model.embed_tokens")},
-        "blocks": {i: block(f"model.layers.{i}") for i in tqdm(range(c.depth), "porting blocks")},
-        "norm": {"scale": take("model.norm")},
-    }
-    if not c.is_tied:
-        state["unembed"] = {"embedding": take("lm_head")}
-    if unused := sorted(name for name in unused if "rotary_emb" not in name):
-        raise ValueError(f"this example has no place for the tensor {unused[0]}.")
-    return state
 
 
 def find(model):
@@ -210,12 +188,9 @@ def find(model):
 
 
 def load(folder):
-    config, tensors = read_config(folder), {}
-    for path in folder.glob("*.safetensors"):
-        tensors |= load_file(path)
-    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
-    nnx.replace_by_pure_dict(state, port(tensors, config))
-    return nnx.merge(graph, state)
+    config = read_config(folder)
+    empty = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
+    return weight_map(config.is_tied).load(folder, like=empty)
 
 
 extend = jax.jit(Llama.extend, donate_argnames="cache")  # The cache is updated in place.

@@ -13,7 +13,6 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from matplotlib import cbook
 from PIL import Image
-from safetensors.numpy import load_file
 from vit import ViT
 
 import jreshape as jrs
@@ -21,51 +20,34 @@ import jreshape as jrs
 MODEL = "google/vit-base-patch16-224"
 
 
-def convert(weights, config):
-    """Hugging Face's tensors as the state of `ViT`."""
+def weight_map(heads):
+    """Hugging Face's keys and layouts, and those of `ViT`."""
+    layer, block = "vit.encoder.layer.{i}.", "blocks.layers.{i}."
+    rules = [
+        ("vit.embeddings.cls_token", "class_token", "1 1 d -> d"),
+        ("vit.embeddings.position_embeddings", "positions"),
+    ]
 
-    def dense(name):
-        kernel = jrs.rearrange(weights[f"{name}.weight"], "output input -> input output")
-        return {"kernel": kernel, "bias": weights[f"{name}.bias"]}
-
-    def norm(name):
-        return {"scale": weights[f"{name}.weight"], "bias": weights[f"{name}.bias"]}
-
-    def fused_qkv(name):
-        def fuse(kind):
-            parts = [weights[f"{name}.{part}.{kind}"] for part in ("query", "key", "value")]
-            heads = config["num_attention_heads"]
-            return jrs.rearrange(parts, "qkv (h d) ... -> ... (h qkv d)", h=heads)
-
-        return {"kernel": fuse("weight"), "bias": fuse("bias")}
-
-    def block(name):
-        return {
-            "attention_norm": norm(f"{name}.layernorm_before"),
-            "qkv": fused_qkv(f"{name}.attention.attention"),
-            "attention_out": dense(f"{name}.attention.output.dense"),
-            "mlp_norm": norm(f"{name}.layernorm_after"),
-            "mlp_in": dense(f"{name}.intermediate.dense"),
-            "mlp_out": dense(f"{name}.output.dense"),
-        }
+    def add(theirs, ours, pattern=None, weight="kernel"):
+        rules.append((f"{theirs}.weight", f"{ours}.{weight}", pattern))
+        rules.append((f"{theirs}.bias", f"{ours}.bias"))
 
     # A convolution whose stride is its size is a dense layer on patches, once both agree on order.
-    convolution = "vit.embeddings.patch_embeddings.projection"
-    depth = config["num_hidden_layers"]
-    return {
-        "embed": {
-            "kernel": jrs.rearrange(weights[f"{convolution}.weight"], "d c p q -> (p q c) d"),
-            "bias": weights[f"{convolution}.bias"],
-        },
-        "class_token": jrs.flatten(weights["vit.embeddings.cls_token"]),
-        "positions": weights["vit.embeddings.position_embeddings"],
-        "blocks": {"layers": {i: block(f"vit.encoder.layer.{i}") for i in range(depth)}},
-        "norm": norm("vit.layernorm"),
-        "head": dense("classifier"),
-    }
+    add("vit.embeddings.patch_embeddings.projection", "embed", "d c p q -> (p q c) d")
+    add(layer + "layernorm_before", block + "attention_norm", weight="scale")
+    for theirs, ours in [("weight", "kernel"), ("bias", "bias")]:
+        qkv = [f"{layer}attention.attention.{part}.{theirs}" for part in ("query", "key", "value")]
+        rules.append((qkv, f"{block}qkv.{ours}", "qkv (h d) ... -> ... (h qkv d)"))
+    add(layer + "attention.output.dense", block + "attention_out", "out in -> in out")
+    add(layer + "layernorm_after", block + "mlp_norm", weight="scale")
+    add(layer + "intermediate.dense", block + "mlp_in", "out in -> in out")
+    add(layer + "output.dense", block + "mlp_out", "out in -> in out")
+    add("vit.layernorm", "norm", weight="scale")
+    add("classifier", "head", "out in -> in out")
+    return jrs.WeightMap(rules, h=heads)
 
 
-def build(weights, config):
+def build(checkpoint, config):
     def empty_model():
         return ViT(
             image=config["image_size"],
@@ -78,15 +60,14 @@ def build(weights, config):
             rngs=nnx.Rngs(0),
         )
 
-    graph, state = nnx.split(nnx.eval_shape(empty_model))
-    nnx.replace_by_pure_dict(state, jax.device_put(convert(weights, config)))
-    return nnx.merge(graph, state)
+    weights = weight_map(config["num_attention_heads"])
+    return weights.load(checkpoint, like=nnx.eval_shape(empty_model))
 
 
 def download():
-    """The weights and the configuration."""
+    """The checkpoint's path, and the configuration."""
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-    return load_file(hf_hub_download(MODEL, "model.safetensors")), config
+    return hf_hub_download(MODEL, "model.safetensors"), config
 
 
 def load_photograph(path=None):
@@ -100,8 +81,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photograph", type=Path, nargs="?")
     images = load_photograph(parser.parse_args().photograph)
-    weights, config = download()
-    (logits,) = nnx.jit(ViT.__call__)(build(weights, config), images)
+    checkpoint, config = download()
+    (logits,) = nnx.jit(ViT.__call__)(build(checkpoint, config), images)
     for chance, label in zip(*jax.lax.top_k(nnx.softmax(logits), 3), strict=True):
         print(f"{chance:6.1%}  {config['id2label'][str(label)]}")
 

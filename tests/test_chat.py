@@ -128,14 +128,23 @@ def test_a_checkpoint_in_shards_with_its_own_head_and_newer_settings(chat, tmp_p
     assert_close(forward(chat.load(tmp_path), TOKENS)[0], reference(TENSORS | head, TOKENS[0]))
 
 
+def test_the_map_gives_the_checkpoint_back(chat, model):
+    tensors = chat.weight_map(is_tied=True).state_dict(model, like=TENSORS, dtype=jnp.bfloat16)
+    np.testing.assert_equal(tensors, TENSORS)
+
+
 @pytest.mark.parametrize(
     ("tensors", "config", "message"),
     [
         ({}, {"rope_scaling": {"rope_type": "llama3"}}, "plain RoPE"),
         ({}, {"model_type": "gemma"}, "runs Llama models"),
-        ({}, {"num_key_value_heads": 3}, r"\(12, 20\)"),
-        ({}, {"num_hidden_layers": 3}, "lacks model.layers.2"),
-        ({"model.layers.0.self_attn.q_proj.bias": np.ones(24)}, {}, "no place for"),
+        ({}, {"num_key_value_heads": 3}, r"blocks.0.qkv.kernel \(20, 48\)"),
+        ({}, {"num_hidden_layers": 3}, r"lacks \(9\):\s+model.layers.2"),
+        (
+            {"model.layers.0.self_attn.q_proj.bias": np.ones(24)},
+            {},
+            r"no rule uses \(1\):\s+model.layers.0.self_attn.q_proj.bias",
+        ),
     ],
 )
 def test_a_checkpoint_of_another_model_is_refused(chat, tmp_path, tensors, config, message):
