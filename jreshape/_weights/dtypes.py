@@ -1,4 +1,4 @@
-"""Casting and comparing weights on the host."""
+"""Casting, comparing and copying weights on the host."""
 
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ from .._core.errors import ShapeError
 from .._run.arrays import NumPyArray
 
 _KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+_STRIP = 64  # columns
 
 
 @cache
@@ -46,7 +47,14 @@ def are_equal(a: NumPyArray, b: NumPyArray) -> bool:
     return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True)
 
 
-def contiguous(x: NumPyArray, copy: bool | None = None) -> NumPyArray:
-    """`x` in row-major order. NumPy copies bfloat16 faster as integers of the same size."""
-    bits = x.view(f"u{x.itemsize}") if x.itemsize == 2 else x
-    return np.array(bits, order="C", copy=copy).view(x.dtype)
+def contiguous(x: NumPyArray, copy: bool = False) -> NumPyArray:
+    """`x` in row-major order."""
+    if x.flags.c_contiguous:
+        return x.copy() if copy else x
+    # NumPy's own copy of a transposed matrix keeps missing the cache, and strips stay in it.
+    result, bits = np.empty(x.shape, x.dtype), np.uint16 if x.itemsize == 2 else x.dtype
+    step = _STRIP if x.strides[-1] != x.itemsize and x.size > _STRIP**3 else x.shape[-1]
+    for start in range(0, x.shape[-1], step):
+        strip = ..., slice(start, start + step)
+        result.view(bits)[strip] = x.view(bits)[strip]  # Integers copy faster than bfloat16.
+    return result

@@ -48,8 +48,8 @@ def shards_of(path: Path) -> dict[Path, list[str]]:
         for name in names[:-1] if (path / names[0]).exists() else names[1:]:
             _check_exists(path / name, "a shard is missing")
     if not files:
-        for pickle in (file for file in visible if file.suffix in _PICKLES):
-            raise _is_a_pickle(pickle)
+        if pickles := [file for file in visible if file.suffix in _PICKLES]:
+            raise _is_a_pickle(max(pickles, key=lambda file: "model" in file.name))
         raise FileNotFoundError(errno.ENOENT, "this folder has no .safetensors file", str(path))
     return {file: [] for file in files}
 

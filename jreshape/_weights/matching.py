@@ -189,6 +189,8 @@ class Matching:
             keys = [
                 key for x, name in zip(found, use.keys(fields), strict=True) for key in x or [name]
             ]
+        if not keys:
+            self.wrong[leaves[0].key] = "its stack is empty. Give it the rule (None, key)"
         if is_tie and all(self._owners.get(key) == leaves for key in keys):
             return  # It repeats an earlier rule.
 

@@ -1,7 +1,9 @@
 """A model as a list of leaves with keys, and putting arrays where its leaves are."""
 
+import mmap
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,8 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from .._core.errors import ShapeError
 from .._run.arrays import Array, NumPyArray, is_tracer
 from .dtypes import contiguous
+
+LEAST_BYTES_FOR_HUGE_PAGES = 2**22
 
 
 @dataclass(eq=False)
@@ -56,10 +60,17 @@ class Model:
         for position, (key, box, value) in enumerate(_named_leaves(tree)):
             if is_tracer(value):
                 raise ShapeError(f"{key} is traced. Load and save outside jit.")
+            value = np.asarray(value) if isinstance(value, np.generic) else value
             if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
                 is_random = isinstance(box, streams) or not isinstance(value.dtype, np.dtype)
                 leaves = self.random_state if is_random else self.weights
                 leaves.append(Leaf(_every_key(key, shared), value, position))
+            elif value is tree or (hasattr(value, "shape") and hasattr(value, "dtype")):
+                # It may well hold weights, so it cannot be passed over.
+                raise ShapeError(
+                    f"{key or 'the model'} is a {type(value).__name__}, and a model is a pytree "
+                    "of JAX or NumPy arrays."
+                )
 
     def with_arrays(self, arrays: Mapping[Leaf, Array]) -> Any:
         """A new model, with these arrays in place of those leaves."""
@@ -128,9 +139,23 @@ def place(x: NumPyArray, leaf: Leaf, sharding: Sharding | None) -> Array:
     if isinstance(leaf.value, np.ndarray):
         return contiguous(x)
     if sharding is None:
+        if x.nbytes >= LEAST_BYTES_FOR_HUGE_PAGES and x.flags.c_contiguous:
+            x = _in_huge_pages(x)
         return jax.device_put(x).block_until_ready()
     # Unlike `device_put`, this does not compare `x` between processes.
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__).block_until_ready()
+
+
+def _in_huge_pages(x: NumPyArray) -> NumPyArray:
+    """A copy that JAX uses as it is on a CPU. JAX's own copy mostly waits for page faults."""
+    if sys.platform != "linux" or jax.default_backend() != "cpu":
+        return x
+    memory = mmap.mmap(-1, x.nbytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # from a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    copy = np.frombuffer(memory, x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
 
 
 def new_random_state(leaf: Leaf, number: int, sharding: Sharding | None) -> Array:
@@ -139,7 +164,5 @@ def new_random_state(leaf: Leaf, number: int, sharding: Sharding | None) -> Arra
     if isinstance(dtype, np.dtype):
         return place(np.zeros(shape, dtype), leaf, sharding)
 
-    def keys() -> jax.Array:
-        return jax.random.split(jax.random.fold_in(jax.random.key(0, dtype=dtype), number), shape)
-
-    return keys() if sharding is None else jax.jit(keys, out_shardings=sharding)()
+    keys = jax.random.split(jax.random.fold_in(jax.random.key(0, dtype=dtype), number), shape)
+    return jax.device_put(keys, sharding)

@@ -11,8 +11,10 @@ import numpy as np
 
 from .._core.arguments import Sizes
 
-# A layer's number is a whole part of the key. In a key with no such part it ends one: "Block_3".
-_WHOLE_NUMBER, _LAST_DIGITS = re.compile(r"(?<![^.])(\d+)(?![^.])"), re.compile(r"(\d+)(?=\.)")
+# A layer's number is a whole part of the key. In a key with no such part it ends a word: "Block_3".
+_WHOLE_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
+_LAST_DIGITS = re.compile(r"(\d+(?=[._/])|(?<=_)\d+$)")
+_DIGITS_OUTSIDE_SHAPES = re.compile(r"\d+(?![^(]*\))")
 _SMALLEST_GROUP = 3
 
 Nearest: TypeAlias = Callable[[str, Sizes | None], str]
@@ -30,7 +32,7 @@ def section(
     groups: dict[tuple[object, ...], list[str]] = defaultdict(list)
     for key in sorted(notes, key=_in_numeric_order):
         outline = tuple(_pieces(key)[::2])
-        note = _WHOLE_NUMBER.sub("", _LAST_DIGITS.sub("", notes[key]))
+        note = _DIGITS_OUTSIDE_SHAPES.sub("", notes[key])
         groups[outline, note, shapes.get(key)].append(key)
     lines = [f"{title} ({len(notes)}):"]
     for group in groups.values():

@@ -21,7 +21,7 @@ from .running import run
 
 
 def tensors_of(
-    matching: Matching, like: Checkpoint | None, dtype: np.dtype[Any] | None, copy: bool | None
+    matching: Matching, like: Checkpoint | None, dtype: np.dtype[Any] | None, copy: bool
 ) -> Iterator[tuple[str, NumPyArray]]:
     """Each key with its contiguous tensor. Without `copy` that may be a view of the model."""
     for leaf in (leaf for transfer in matching.transfers for leaf in transfer.leaves):
@@ -29,7 +29,7 @@ def tensors_of(
             matching.wrong[leaf.key] = "it is abstract, and has no values to save"
     if like:
         matching.wrong |= {
-            key: UNREADABLE for key in matching.skipped if not like.entries[key].dtype
+            key: UNREADABLE for key in matching.skipped if like.entries[key].dtype is None
         }
     matching.check()
     if like:
@@ -41,7 +41,7 @@ def tensors_of(
         return [(key, contiguous(x, copy)) for key, x in tensors]
 
     # Processes must gather their arrays in one order.
-    for pairs in run(save_one, matching.transfers, "saving weights", not _is_spread(matching)):
+    for pairs in run(save_one, matching.transfers, "saving weights", not is_spread(matching)):
         yield from pairs
     if like:
         yield from ((key, contiguous(like.read(key))) for key in matching.skipped)
@@ -77,19 +77,25 @@ def _stale_ties(matching: Matching, like: Checkpoint) -> dict[str, str]:
             suspects[sample(like.read(key))].append(key)
     suspect_shapes, stale = {shape for shape, _ in suspects}, {}
     for twin, transfer in loaded.items():
-        if like.entries[twin].shape in suspect_shapes and like.entries[twin].dtype:
+        if like.entries[twin].shape in suspect_shapes and like.entries[twin].dtype is not None:
             tensor = like.read(twin)
             for key in suspects.get(sample(tensor), ()):
                 if key not in stale and are_equal(tensor, like.read(key)):
-                    rule = key, transfer.leaves[0].key, *transfer.rule.written[2:]
                     stale[key] = (
                         f"it is not loaded, and in `like` it equals {twin}, so it would be saved "
-                        f"stale. Tie them with the rule {rule}"
-                    ).replace("'", '"')
+                        f"stale. {_remedy(key, transfer)}"
+                    )
     return stale
 
 
-def _is_spread(matching: Matching) -> bool:
+def _remedy(key: str, twin: Transfer) -> str:
+    if len(twin.keys) > 1 or len(twin.leaves) > 1:
+        return f"Tie them with a rule like {twin.rule.written}"
+    rule = key, twin.leaves[0].key, *twin.rule.written[2:]
+    return f"Tie them with the rule {rule}".replace("'", '"')
+
+
+def is_spread(matching: Matching) -> bool:
     """Whether this process needs others to see the model's arrays."""
     return any(
         isinstance(x := leaf.value, jax.Array)
@@ -99,17 +105,14 @@ def _is_spread(matching: Matching) -> bool:
     )
 
 
-def write(matching: Matching, tensors: Iterator[tuple[str, NumPyArray]], path: Path) -> None:
-    """If the model is spread over processes, the first one writes and the others wait for it."""
-    if not _is_spread(matching):
-        return write_file(dict(tensors), path)
+def write_in_process_0(tensors: dict[str, NumPyArray], path: Path) -> None:
+    """The other processes wait for the file, and raise if it could not be written."""
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    is_writer, is_written = jax.process_index() == 0, False
-    gathered = {key: x for key, x in tensors if is_writer}
+    is_written = False
     try:
-        if is_writer:
-            write_file(gathered, path)
+        if jax.process_index() == 0:
+            write_file(tensors, path)
             is_written = True
     finally:
         is_written = bool(broadcast_one_to_all(np.int32(is_written)))

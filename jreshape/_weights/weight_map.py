@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -19,7 +20,7 @@ from . import loading, saving
 from .checkpoints import name_of, opened
 from .conversions import Pattern
 from .dtypes import kind_of
-from .files import as_destination
+from .files import as_destination, write_file
 from .matching import Matching
 from .models import Model
 from .rules import Rule
@@ -129,12 +130,15 @@ class WeightMap:
             OSError: If the file cannot be written.
         """
         destination = as_destination(path)
-        with self._tensors(model, like, dtype, copy=None) as (matching, tensors):
-            saving.write(matching, tensors, destination)
+        with self._tensors(model, like, dtype, copy=False) as (matching, pairs):
+            is_spread = saving.is_spread(matching)
+            is_writer = not is_spread or jax.process_index() == 0
+            tensors = {key: x for key, x in pairs if is_writer}  # All processes help to gather.
+        (saving.write_in_process_0 if is_spread else write_file)(tensors, destination)
 
     @contextmanager
     def _tensors(
-        self, model: object, like: _Source | None, dtype: DTypeLike | None, copy: bool | None
+        self, model: object, like: _Source | None, dtype: DTypeLike | None, copy: bool
     ) -> Iterator[tuple[Matching, Iterator[tuple[str, NumPyArray]]]]:
         call = "cannot save this model" + ("" if like is None else f" like {name_of(like)}")
         with error_context(call), nullcontext() if like is None else opened(like) as source:

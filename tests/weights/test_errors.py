@@ -62,6 +62,13 @@ def test_with_no_rules_the_list_starts_a_map_and_groups_layers():
     )
 
 
+@pytest.mark.parametrize("key", ["{}", "w.{}", "w_{}", "layer{}/w", "l_{}_w", "b.{}.{}.w1"])
+def test_missing_keys_are_grouped_however_layers_are_numbered(key):
+    like = {key.format(i, i % 2): abstract(2) for i in range(50)}
+    _, _, line = refusal(SAME.load, {}, like).splitlines()
+    assert f"and 49 more of {key.format('{0..49}', '{0..1}')}:" in line
+
+
 @pytest.mark.parametrize(
     ("numbers", "messages"),
     [
@@ -96,6 +103,7 @@ def test_the_one_layer_of_another_shape_is_named():
         ((("a", "b"), "w", "n x -> x n"), {"a": (2,), "b": (2,)}, (2, 3), "`n` was bound to 2"),
         ((("a", "b"), "w", "n x -> (x n)"), {"a": (2,), "b": (4,)}, (6,), "((2,), (4,))"),
         (("a", ("w", "v"), "(x + x) -> x, x"), {"a": (4,)}, (2,), "v: it is a part of"),
+        (("a{n}", "w"), {}, (0, 2), "stack is empty"),
         (("a{n}", "w", (np.copy, np.copy)), {"a0": ()}, (), "leading axes"),
     ],
 )

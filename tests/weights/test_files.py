@@ -140,10 +140,10 @@ def test_a_dtype_that_safetensors_cannot_read_into_numpy(file):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8", "uint32", "complex64"])
-@pytest.mark.parametrize("shape", [(3, 5), (515, 260)])
+@pytest.mark.parametrize("shape", [(3, 5), (515, 520)])
 def test_a_round_trip_keeps_every_bit(tmp_path, dtype, shape):
     size = np.prod(shape) * np.dtype(dtype).itemsize
-    assert (size < running.LEAST_BYTES_FOR_THREAD) == (shape == (3, 5) or dtype == "int8")
+    assert (size < running.LEAST_BYTES_FOR_THREAD) == (shape == (3, 5))
     noise = np.frombuffer(np.random.default_rng(0).bytes(size), dtype).reshape(shape)  # NaNs too
     save_file({"a.weight": noise}, source := tmp_path / "a.safetensors", {"format": "pt"})
     model = WEIGHTS.load(source, {"a": abstract(*shape[::-1], dtype=dtype)})

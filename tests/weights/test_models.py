@@ -13,7 +13,7 @@ from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jreshape as jrs
-from jreshape._weights import running
+from jreshape._weights import models, running
 from tests.support import ROOT, assert_same, counting_compilations, normal, run_python
 
 from .support import LINEAR, Lazy, abstract, bits, random_tensors, refusal
@@ -134,7 +134,19 @@ def test_a_pytree_keeps_its_numpy_arrays_and_what_is_no_array():
     host, (name, on_device, nothing) = SAME.load(t, [np.zeros(2), ("a", jnp.zeros(2), None)])
     assert (type(host), name, nothing, on_device.committed) == (np.ndarray, "a", None, False)
     assert bits({"0": host, "1.1": on_device}) == bits(t)
+    assert SAME.state_dict({"x": np.float32(2), "y": 2.0}) == {"x": 2}
+
+
+def test_what_may_hide_weights_is_not_passed_over():
     assert "outside jit" in refusal(jax.jit(SAME.state_dict), {"x": 1.0})
+    assert "x is a " in refusal(SAME.state_dict, {"x": jax.new_ref(jnp.ones(2))})
+    assert "the model is a " in refusal(SAME.load, {}, Net)
+
+
+def test_a_large_array_is_exact_and_can_be_donated():
+    x = normal(models.LEAST_BYTES_FOR_HUGE_PAGES // 2, dtype=jnp.bfloat16)
+    model = SAME.load({"x": x}, {"x": abstract(x.size, dtype=x.dtype)})
+    assert bits({"x": jax.jit(jnp.negative, donate_argnums=0)(model["x"])}) == bits({"x": -x})
 
 
 def test_a_model_shares_no_memory_with_its_mapping_or_its_state_dict():

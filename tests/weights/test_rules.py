@@ -206,6 +206,9 @@ def test_a_tied_matrix_is_never_saved_stale():
     assert_same(weights.state_dict(model, like=t | {"head": other})["head"], other)
     remedied = jrs.WeightMap([*rules, ("head", "embed.table")])
     assert_same(remedied.state_dict(model, like=t)["head"], 2 * x)
+    stacked = jrs.WeightMap([("a{n}", "w"), ("b{n}", None)])
+    t = {"a0": x, "a1": other, "b1": other}
+    assert "b1: it is not loaded" in refusal(stacked.state_dict, {"w": np.stack([x, x])}, like=t)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ if __name__ == "__main__":
                     name: jax.ShapeDtypeStruct(host.shape, "f4", sharding=NamedSharding(mesh, spec))
                     for name, spec in specs.items()
                 }
+                everywhere = NamedSharding(mesh, jax.P())
+                like["key"] = jax.ShapeDtypeStruct((), jax.random.key(0).dtype, sharding=everywhere)
                 model = weights.load(tensors, like)
+                assert model["key"].sharding == everywhere
                 assert not model["a"].is_fully_addressable
                 for shard in model["a"].addressable_shards:
                     np.testing.assert_array_equal(shard.data, host.mT[shard.index])
