@@ -121,6 +121,15 @@ def test_order(dtype):
     assert leak(lambda x: x.swapaxes(0, 1).reshape(x.shape), x, SAME, unordered="b")
 
 
+def test_a_shuffle_makes_no_ties_of_its_own():
+    def nearest(keys, values):
+        return values[keys.argmin()]
+
+    assert jrs.check_flow(
+        unpacked(nearest), (normal(5), normal((5, 2))), "t, t d -> d", unordered="t"
+    )
+
+
 def test_a_shuffle_keeps_the_mask_in_step():
     def pooled(x, mask=MASK):
         return attention(x, mask[:, None]).sum(1, where=mask[..., None])
@@ -170,7 +179,8 @@ def test_required_tries_smaller_inputs_and_wider_floats_and_gives_the_reach():
     def decay(rate):
         return lambda x: np.tril(rate ** np.abs(np.subtract.outer(*[np.arange(8.0)] * 2))) @ x
 
-    assert jrs.check_flow(decay(0.05), X, SAME, required={"t": CAUSAL})
+    for rate in (0.05, 1e-4):
+        assert jrs.check_flow(decay(rate), X, SAME, required={"t": CAUSAL})
     window = CAUSAL & ~np.tri(8, k=-3, dtype=bool)
     assert "effect is 2." in leak(lambda x: attention(x, window), X, SAME, required={"t": CAUSAL})
 
@@ -183,6 +193,14 @@ def test_required_asks_nothing_of_the_padding():
     mask = np.arange(8) < np.array([[7], [6], [3]])
     options = {"required": {"t": np.ones((8, 8))}, "real": jrs.named(mask, "b t")}
     assert jrs.check_flow(lambda x: attention(x, mask[:, None]), X, SAME, **options)
+
+
+def test_required_asks_nothing_across_segments():
+    ids = np.array([[0] * 3 + [1] * 5] * 3)
+    options = {"required": {"t": CAUSAL}, "segments": jrs.named(ids, "b t")}
+    assert jrs.check_flow(
+        lambda x: attention(x, ids[:, None] == ids[..., None]), X, SAME, **options
+    )
 
 
 def test_a_long_mask_is_sampled_and_says_so():
@@ -224,7 +242,7 @@ def test_each_example_is_run_alone_if_the_mask_is_an_input(dtype):
     error = failure(unpacked(bias_in_the_padding), x, WITH_MASK, real=REAL)
     assert "running x[b=1, t=0:6] alone" in str(error) and "on the left" not in str(error)
     padded, alone = (bias_in_the_padding(*arguments) for arguments in error.inputs)
-    assert not np.allclose(padded[1:2, :6], alone)
+    assert not np.allclose(padded[:, :6], alone)
     assert "alone" in leak(unpacked(padded_length), x, "b t d, b t -> b d", real=REAL)
 
 
@@ -239,10 +257,43 @@ def test_left_padding_and_time_first():
     assert "array's start" in leak(lambda x: positioned(*x, True), x, pattern, real=real)
 
 
-@pytest.mark.parametrize("closed_over", [normal((8, 4)), normal((3, 1, 4))])
-def test_a_function_that_needs_the_whole_batch_is_told_to_close_over_the_mask(closed_over):
+def test_a_function_that_needs_the_whole_length_is_told_to_close_over_the_mask():
     with pytest.raises(jrs.ShapeError, match="close over the mask"):
-        jrs.check_flow(lambda x: x[0] + closed_over, (X, MASK), WITH_MASK, real=REAL)
+        jrs.check_flow(lambda x: x[0] + normal((8, 4)), (X, MASK), WITH_MASK, real=REAL)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "result"),
+    [
+        (lambda x, m: x.mean(where=m), lambda x, m: (x * m).mean(), ""),
+        (lambda x, m: x.max(1, where=m, initial=-99), lambda x, m: ((x + 1) * m).max(1), "b d"),
+        (lambda x, m: x - x.mean((0, 1), where=m), lambda x, m: x - (x * m).mean((0, 1)), "b t d"),
+    ],
+    ids=["a loss", "a maximum", "a statistic of the batch"],
+)
+def test_results_that_depend_on_the_padding_being_there(right, wrong, result):
+    arguments = (np.abs(X) * 2 - 3, MASK[..., None]), f"b t d, b t 1 -> {result}"
+    assert jrs.check_flow(unpacked(right), *arguments, real=REAL)
+    assert "alone" in leak(unpacked(wrong), *arguments, real=REAL)
+
+
+def test_one_examples_mask_may_not_affect_another():
+    def over_the_longest(x, mask):
+        return x * mask[..., None] / mask.sum(1).max()
+
+    assert (
+        leak(unpacked(over_the_longest), (X, MASK), WITH_MASK, real=REAL, apart="b")[:5] == "apart"
+    )
+
+
+def test_a_name_may_stand_twice_for_pairs():
+    def layer(x, edges, mask):
+        return (edges * mask[:, None]) @ x, x @ x.mT
+
+    x, pattern = (X, normal((3, 8, 8)), MASK), "b t d, b t t, b t -> b t d, b t t"
+    assert jrs.check_flow(unpacked(layer), x, pattern, unordered="b t", real=REAL, apart="b")
+    assert leak(lambda x: layer(x[0], jnp.tril(x[1]), x[2]), x, pattern, unordered="t")
+    assert leak(lambda x: layer(x[0], x[1], x[2] | True), x, pattern, real=REAL)
 
 
 def test_a_mask_that_is_made_from_the_tokens_gets_the_remedy():
@@ -262,6 +313,8 @@ def test_a_mask_that_is_made_from_the_tokens_gets_the_remedy():
         (lambda x: x - x.mean(0), X, "b t d -> ...", {"apart": "b"}, "Name it `b`"),
         (lambda x: (x.sum(), x.sum()), X, "b t d ->", {"apart": "b"}, r"`-> \.\.\.`"),
         (jnp.sum, X[:1], "b t d ->", {"apart": "b"}, "at least two examples"),
+        (jnp.sin, X, SAME, {"causal": "t", "required": {"t": CAUSAL.T}}, "which causal forbids"),
+        (len, (X, jax.random.key(0)), "b t d, -> b t d", {"apart": "b"}, "random keys"),
         (jnp.sin, X, SAME, {"allowed": CAUSAL}, 'allowed={"t": mask}'),
         (jnp.sin, X, SAME, {"allowed": {"t": CAUSAL * -1e9}}, "bias == 0"),
         (jnp.sin, X, SAME, {"allowed": {"t": np.stack([CAUSAL] * 3)}}, "one matrix"),

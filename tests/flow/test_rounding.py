@@ -35,6 +35,8 @@ BETWEEN_EXAMPLES = {
     "a maximum that each image holds": (lambda x: x / x.max(), IMAGES),
     "a minimum that each image holds": (lambda x: x - x.min(), IMAGES),
     "a maximum under a root": (lambda x: jnp.sqrt(x / x.max()), IMAGES.astype("float32")),
+    "a threshold": (lambda x: jnp.where(x.max() > 1, x / 255, x), IMAGES.astype("float32")),
+    "a capacity that only the whole batch fills": (lambda x: experts(x, None), normal((2, 16, 4))),
     "a shared capacity": (lambda x: experts(x, None), normal((4, 16, 4))),
     "in float64": (lambda x: x + 1e-9 * x.mean(0), X.astype("float64")),
 }
@@ -62,8 +64,8 @@ def test_a_residual_branch_that_starts_small(scale, dtype):
 
 
 def test_a_huge_model_in_16_bits_is_widened_only_for_a_change_that_was_seen(monkeypatch):
-    x, weights = np.asarray(2 + np.abs(X), "bfloat16"), jnp.full(4, 1e-5, "bfloat16")
-    arguments = (lambda x: x + weights * x[:, ::-1]), x, SAME
+    x, weights = np.asarray(2 + np.abs(X), "bfloat16"), jnp.full(4, 1e-3, "bfloat16")
+    arguments = (lambda x: x + 1024 + weights * x[:, ::-1]), x, SAME
     assert "when it runs in float64" in leak(*arguments, causal="t")
     monkeypatch.setattr(effects, "_MOST_WEIGHTS_ALWAYS_WIDENED", 3)
     assert jrs.check_flow(*arguments, causal="t")

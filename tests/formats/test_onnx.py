@@ -19,6 +19,7 @@ from tests.formats.onnx_models import (
     model_of,
     node,
     run_onnxruntime,
+    session_of,
 )
 from tests.support import (
     assert_same,

@@ -101,10 +101,9 @@ def check_flow(
     mask = None if real is None else Labels.of("real", real)
     ids = None if segments is None else Labels.of("segments", segments)
     batches, shuffled = axis_names("apart", apart), axis_names("unordered", unordered)
-    must = [
-        conditions.required(*x, random) for x in pair_masks("required", required, inputs).items()
-    ]
-    may = pair_masks("allowed", allowed, inputs)
+    may, pairs = pair_masks("allowed", allowed, inputs), pair_masks("required", required, inputs)
+    conditions.refuse_contradictions(pairs, may, axis_names("causal", causal))
+    must = [conditions.required(name, m, random) for name, m in pairs.items()]
     padding = [conditions.real(mask)] if mask else []
     independent = [conditions.apart(name, inputs) for name in batches]
     others = [
@@ -161,7 +160,10 @@ def _as_arrays(fn: Callable[[Any], object], x: object) -> Any:
             "tuple, `tuple(x.values())`, and a function that makes the dict again: "
             f"`lambda arrays: fn(dict(zip({list(x)}, arrays)))`."
         )
-    return jax.tree.map(lambda leaf: to_jax(as_array(leaf)), x, is_leaf=is_list_of_numbers)
+    arrays = jax.tree.map(lambda leaf: to_jax(as_array(leaf)), x, is_leaf=is_list_of_numbers)
+    if any(jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key) for a in jax.tree.leaves(arrays)):
+        raise ShapeError("x holds random keys. Let the function close over them.")
+    return arrays
 
 
 def _subject(fn: Callable[..., object], x: Any) -> Subject:

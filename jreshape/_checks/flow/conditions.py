@@ -184,6 +184,21 @@ def pair_masks(option: str, given: object, inputs: list[Operand]) -> dict[str, N
     return masks
 
 
+def refuse_contradictions(
+    required: dict[str, NumPyArray], allowed: dict[str, NumPyArray], causal: list[str]
+) -> None:
+    for name, mask in required.items():
+        limits = {"causal": np.tril(np.ones_like(mask))} if name in causal else {}
+        limits |= {"allowed": allowed[name]} if name in allowed else {}
+        for option, limit in limits.items():
+            if limit.shape == mask.shape and (mask & ~limit).any():
+                i, j = np.argwhere(mask & ~limit)[0]
+                raise ShapeError(
+                    f"required[{name!r}] has the pair [{i}, {j}], which {option} forbids. In "
+                    "mask[i, j], i is the result's position and j the input's."
+                )
+
+
 def axis_names(option: str, names: object) -> list[str]:
     """The names that `apart`, `causal` or `unordered` was given."""
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):

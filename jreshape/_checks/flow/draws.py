@@ -35,6 +35,12 @@ class Draws:
         steps = self._random.integers(1, len(self._pool), self._x.shape)
         return self._like_x(self._pool[(self._ranks + steps) % len(self._pool)])
 
+    def permuted(self) -> NumPyArray:
+        """The same values in other places, which makes no new ties."""
+        values = np.array(self._x)
+        values[self._is_valid] = self._random.permutation(self._x[self._is_valid])
+        return values
+
     def far(self) -> NumPyArray:
         """Any value of `x`. Floats also leave its range, by about its largest magnitude."""
         values = self._random.choice(self._pool, self._x.shape)
@@ -48,15 +54,15 @@ class Draws:
     def largest(self) -> NumPyArray:
         return self._like_x(self._pool[-1])
 
-    def repeated(self, along: tuple[str, ...]) -> NumPyArray:
+    def repeated(self, along: tuple[str, ...], *, any_axes: bool = False) -> NumPyArray:
         """One position's whole vector at every position, which sends them all to one expert.
 
-        A vector is usually the last axis of floats, or one token. Every other time, it is any
-        choice of the axes that are not in `along`.
+        A vector is the last axis of floats, or one token. With `any_axes`, it is a random choice
+        of the axes that are not in `along`, as the channels may come first.
         """
         is_free = np.array([name not in along for name in self._names], bool)
         is_kept = np.zeros_like(is_free)
-        if self._random.random() < 0.5:
+        if any_axes:
             is_kept = is_free & (self._random.random(is_free.shape) < 0.5)
         elif self._is_float:
             is_kept[np.flatnonzero(is_free)[-1:]] = True
@@ -73,10 +79,10 @@ class Draws:
             np.where(self._is_valid[index], self._x[index], self._like_x(self._pool[0])[index])
         )
 
-    def middling(self) -> NumPyArray:
-        """`x` drawn into the middle of its range, so that a new maximum or minimum shows."""
+    def squeezed(self, start: float) -> NumPyArray:
+        """`x` drawn into a quarter of its sorted values, which begins at the fraction `start`."""
         count = len(self._pool)
-        ranks = np.minimum((count + 2) // 4 + self._ranks // 2, max(count - 2, 0))
+        ranks = np.minimum(int(start * count) + self._ranks // 4, count - 1)
         return np.where(self._is_valid, self._like_x(self._pool[ranks]), self._x)
 
     def scaled(self, factor: float, *, is_redrawn: bool = False) -> NumPyArray:

@@ -1,6 +1,6 @@
 """Changing some positions of the input, and checking which positions of the result move."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -27,24 +27,38 @@ def check_forbidden(experiment: Experiment, condition: Condition, held: Sequence
     weights = sum(x.size for x in subject.program.consts)
     # In 16 bits a leak of 0.1% may change no bit of the result.
     is_coarse = subject.epsilon > FLOAT32_EPSILON and weights <= _MOST_WEIGHTS_ALWAYS_WIDENED
-    for base, draw, count in _trials(experiment, condition, len(probes)):
-        is_near = draw is Draws.near
-        for number in range(count):
-            probe = probes[number * len(probes) // count]
-            changed, watched = _masks(experiment, condition, probe, held)
+    for base, draw, numbers in _trials(experiment, condition, len(probes), held):
+        is_first = base is experiment.base and draw is Draws.near
+        least_unseen = FLOAT32_EPSILON if is_first and is_coarse else None
+        for number in numbers:
+            changed, watched = _masks(experiment, condition, probes[number], held)
             for values in experiment.ever_milder(base.x, experiment.drawn(draw, condition.names)):
                 after = experiment.run([*map(np.where, changed, values, base.x)])
                 if not has_new_nan(base(), after(), watched):
                     break
             else:
-                if not is_near:  # These values are outside the function's domain.
+                if not is_first:  # These values are outside the function's domain.
                     continue
             comparison = Comparison([base, after])
-            if change := experiment.first_change(
-                comparison, watched, in_wide_too=is_near and is_coarse
-            ):
+            if change := experiment.first_change(comparison, watched, least_unseen=least_unseen):
                 raise _witness(experiment, condition, comparison, changed, change)
+    if condition.title.startswith("apart") and not all(experiment.draws):
+        _check_other_masks(experiment, condition, probes)
     return _verdict(experiment, condition)
+
+
+def _check_other_masks(experiment: Experiment, condition: Condition, probes: list[Probe]) -> None:
+    """A mask among the inputs is never redrawn, so examples are also replaced by other ones."""
+    (name,), base = condition.names, experiment.base
+    for number, probe in enumerate(probes * 2):
+        shift = 1 if number < len(probes) else -1
+        changed = [x.spread(probe.changed, [name]) & x.has([name]) for x in experiment.inputs]
+        pairs = zip(base.x, experiment.inputs, strict=True)
+        others = [np.roll(x, shift, operand.axes_of(name)) if x.ndim else x for x, operand in pairs]
+        after = experiment.run([*map(np.where, changed, others, base.x)])
+        _, watched = _masks(experiment, condition, probe)
+        if change := experiment.first_change(Comparison([base, after]), watched):
+            raise _witness(experiment, condition, Comparison([base, after]), changed, change)
 
 
 def check_required(experiment: Experiment, condition: Condition) -> str:
@@ -68,7 +82,7 @@ def check_required(experiment: Experiment, condition: Condition) -> str:
             f"result[{name}={target}], also with smaller inputs and in wider floats. "
             f"{reach if farthest >= 0 else 'No required pair had an effect.'} Look for attention "
             "along another axis, or a mask that hides too much. A decay or a saturated softmax can "
-            "be the cause too.",
+            "be the cause too: then require only the pairs up to that distance.",
             *map(experiment.as_x, (experiment.x, after)),
         )
     return _verdict(experiment, condition)
@@ -91,6 +105,10 @@ def _attempts(experiment: Experiment, names: Sequence[str]) -> list[tuple[Run, _
     for factor in (0.1, 1e-3):
         smaller = experiment.run(experiment.drawn(partial(Draws.scaled, factor=factor), names))
         attempts += [(smaller, partial(Draws.scaled, factor=factor, is_redrawn=True))] * 2
+    # Beside zeros, an effect that decays shows down to the smallest float.
+    attempts.append(
+        (experiment.run(experiment.drawn(partial(Draws.scaled, factor=0), names)), Draws.near)
+    )
     redrawn = (experiment.run(experiment.drawn(Draws.near, names)) for _ in range(TRIALS // 2))
     return attempts + [(run, Draws.far) for run in redrawn]
 
@@ -101,10 +119,12 @@ def _reach(
     """The watched positions that some attempt moves, and those that none does."""
     (name,), judge, results = condition.names, experiment.judge, experiment.results
     changed, watched = _masks(experiment, condition, probe)
-    if experiment.real and name in experiment.real.names:  # Both positions of a pair must be real.
-        mask, names = experiment.real
-        at_source = mask.compress(probe.changed, names.index(name)) != 0
-        watched = [w & y.spread(at_source, names) for w, y in zip(watched, results, strict=True)]
+    for labels in (experiment.real, experiment.segments):
+        # A pair counts only in the examples in which both are real, and in one segment.
+        if labels and name in labels.names:
+            values, names = labels
+            is_alike = values == values.compress(probe.changed, names.index(name))
+            watched = [w & y.spread(is_alike, names) for w, y in zip(watched, results, strict=True)]
     waiting = wanted = _positions(experiment, name, watched)
     had_undecided, judge.has_undecided = judge.has_undecided, False
     for base, draw in attempts:
@@ -113,7 +133,7 @@ def _reach(
         after = experiment.run([*map(np.where, changed, experiment.drawn(draw, [name]), base.x)])
         while waiting.any():  # The judge gives the plainest effects first.
             rest = [w & y.spread(waiting, [name]) for w, y in zip(watched, results, strict=True)]
-            effects = judge.effects(Comparison([base, after]), rest, in_wide_too=True)
+            effects = judge.effects(Comparison([base, after]), rest, least_unseen=0.0)
             if not (moved := _positions(experiment, name, effects)).any():
                 break
             waiting = waiting & ~moved
@@ -126,7 +146,7 @@ def _reach(
 def _positions(experiment: Experiment, name: str, masks: Arrays) -> NumPyArray:
     """The positions along `name` at which any result's mask has a True."""
     found = (
-        mask.any(tuple(i for i, other in enumerate(result.names) if other != name))
+        mask.any(tuple(i for i in range(mask.ndim) if i != result.names.index(name)))
         for mask, result in zip(masks, experiment.results, strict=True)
         if name in result.names
     )
@@ -134,23 +154,36 @@ def _positions(experiment: Experiment, name: str, masks: Arrays) -> NumPyArray:
 
 
 def _trials(
-    experiment: Experiment, condition: Condition, probes: int
-) -> Iterator[tuple[Run, _Draw, int]]:
-    """The run to compare with, the kind of new values, and how many probes get them.
+    experiment: Experiment, condition: Condition, probes: int, held: Sequence[int]
+) -> Iterator[tuple[Run, _Draw, Iterable[int]]]:
+    """The run to compare with, the kind of new values, and the numbers of the probes to use."""
 
-    Redrawn values keep the statistics of `x`, so constant fills follow them.
-    """
-    base, few = experiment.base, min(probes, TRIALS)
-    yield base, Draws.near, max(probes, TRIALS)
-    yield base, Draws.far, max(probes, TRIALS)
+    def spread(count: int) -> list[int]:
+        return [i * probes // count for i in range(count)]
+
+    base, each, few = experiment.base, spread(max(probes, TRIALS)), spread(min(probes, TRIALS))
+    repeated = partial(Draws.repeated, along=condition.names)
+    yield base, Draws.near, each
+    yield base, Draws.far, each
+    # Redrawn values keep the statistics of x, and constant fills do not.
     yield base, Draws.smallest, few
     yield base, Draws.largest, few
-    yield base, partial(Draws.repeated, along=condition.names), 2 * TRIALS
-    # A maximum over the batch stays while the watched part holds that value too, as images do.
-    middling = experiment.run(experiment.drawn(Draws.middling, condition.names))
-    if not has_new_nan(base(), middling(), experiment.compared):
-        yield middling, Draws.smallest, few
-        yield middling, Draws.largest, few
+    yield base, repeated, spread(TRIALS)
+    yield base, partial(repeated, any_axes=True), spread(TRIALS)
+    # Some statistics move only if the watched part is different too. A maximum over the batch stays
+    # while each image holds 255, and a capacity may fill only if all tokens take one expert.
+    middling, small = partial(Draws.squeezed, start=0.375), partial(Draws.scaled, factor=1e-3)
+    others: list[tuple[_Draw, _Draw]] = [
+        (middling, Draws.smallest),
+        (middling, Draws.largest),
+        (small, Draws.largest),
+        (repeated, Draws.near),
+    ]
+    for start, draw in others:
+        x = experiment.redrawn(start, condition.names)
+        other = experiment.run([base.x[i] if i in held else x[i] for i in range(len(x))])
+        if not has_new_nan(base(), other(), experiment.compared):
+            yield other, draw, few
 
 
 def _masks(
@@ -159,7 +192,7 @@ def _masks(
     """The elements of each input to change, and those of each result to watch."""
     names = condition.names
     changed = [
-        x.spread(probe.changed, names) & (x.has(names) and bool(draws) and i not in held)
+        ~x.spread(~probe.changed, names) & (x.has(names) and bool(draws) and i not in held)
         for i, (x, draws) in enumerate(zip(experiment.inputs, experiment.draws, strict=True))
     ]
     watched = [
@@ -196,9 +229,9 @@ def _witness(
         nonlocal changed, change, after
         for masks in candidates:
             run = experiment.run([*map(np.where, masks, found.runs[1].x, base.x)])
-            is_hidden = bool(change.note)
+            least_unseen = None if change.is_seen else FLOAT32_EPSILON
             if moved := experiment.first_change(
-                Comparison([base, run]), change.only, in_wide_too=is_hidden
+                Comparison([base, run]), change.only, least_unseen=least_unseen
             ):
                 changed, change, after = masks, moved, run
                 return True
@@ -216,10 +249,12 @@ def _witness(
     message = f"{condition.title} does not hold: changing {' and '.join(places)} changed {change}."
     new_values = [value for x, mask in zip(after.x, changed, strict=True) for value in x[mask][:2]]
     if base is not experiment.base:
-        message += " The other values of x were made less extreme first."
+        message += " The rest of x was given other values first, the same in both runs."
     elif len(new_values) == 1:
         message += f" Its new value was {new_values[0]}."
     message += " The error's `inputs` has both arguments."
+    if np.isnan(change.before):
+        message += " NaN times 0 is NaN, so mask it with `jnp.where`."
     if condition.title == "real":
         message += _padding_hint(experiment, changed)
     return failure(message, experiment.as_x(base.x), experiment.as_x(after.x))

@@ -23,17 +23,25 @@ _MILDER_TRIES = 5
 
 
 class Change(NamedTuple):
-    """An element that differs between the two sides of a comparison. `only` is its mask."""
+    """An element that differs between the two sides of a comparison.
+
+    Attributes:
+        only: A mask of this one element.
+        is_seen: Whether it differs in the function's own floats, and not only in float64.
+    """
 
     place: str
     before: complex
     after: complex
     only: Arrays
+    is_seen: bool
     note: str = ""
 
     def __str__(self) -> str:
-        size = abs(self.after - self.before)
-        return f"{self.place} by {size:.3g}, from {self.before:.6g} to {self.after:.6g}{self.note}"
+        before, after = self.before, self.after
+        digits = next((n for n in (6, 9) if f"{before:.{n}g}" != f"{after:.{n}g}"), 17)
+        values = f"from {before:.{digits}g} to {after:.{digits}g}"
+        return f"{self.place} by {abs(after - before):.3g}, {values}{self.note}"
 
 
 class Experiment:
@@ -94,6 +102,10 @@ class Experiment:
             for draws, operand, x in zip(self.draws, self.inputs, self.x, strict=True)
         ]
 
+    def redrawn(self, draw: Callable[[Draws], NumPyArray], names: Sequence[str] = ()) -> Arrays:
+        """The same, but the padding stays as it is."""
+        return [*map(np.where, self.is_real, self.drawn(draw, names), self.x)]
+
     def ever_milder(self, old: Arrays, new: Arrays) -> Iterator[Arrays]:
         """`new`, and then values that are nearer and nearer to `old`, to try if `new` gives NaN."""
         for _ in range(_MILDER_TRIES):
@@ -122,22 +134,28 @@ class Experiment:
             )
 
     def first_change(
-        self, comparison: Comparison, watched: Arrays, *, in_wide_too: bool = False
+        self, comparison: Comparison, watched: Arrays, *, least_unseen: float | None = None
     ) -> Change | None:
         """The first watched element that differs by more than rounding, apart from slight ones."""
-        effects = self.judge.effects(comparison, watched, in_wide_too=in_wide_too)
+        effects = self.judge.effects(comparison, watched, least_unseen)
         for i in (i for i, mask in enumerate(effects) if mask.any()):
-            sides, note = comparison.sides(), ""
-            if not differs(sides[0][i], sides[1][i])[effects[i]].any():
-                sides, note = comparison.sides(WIDE), " when it runs in float64"
-            before, after = (as_float64(side[i][effects[i]]) for side in sides)
-            sizes = distance(before, after)
+            seen = effects[i] & differs(*(side[i] for side in comparison.sides()))
+            effects[i] = np.asarray(seen) if seen.any() else effects[i]
+            before, after = (as_float64(side[i][effects[i]]) for side in comparison.sides())
+            sizes, note = distance(before, after), ""
+            if self.judge.widens(comparison) and np.isfinite(sizes).all():
+                wide = [side[i][effects[i]] for side in comparison.sides(WIDE)]
+                if distance(distance(*wide), sizes).max() > distance(*wide).max() / 4:
+                    # In the function's own floats it would look like rounding, or not show.
+                    (before, after), sizes, note = wide, distance(*wide), " when it runs in float64"
             first = int(np.argmax(sizes >= sizes.max() / 100))
             index = tuple(np.argwhere(effects[i])[first])
             only = [np.zeros(mask.shape, bool) for mask in effects]
             only[i][index] = True
             place = self.results[i].at([range(n, n + 1) for n in index])
-            return Change(place, before[first].item(), after[first].item(), only, note)
+            return Change(
+                place, before[first].item(), after[first].item(), only, bool(seen.any()), note
+            )
         return None
 
     def as_x(self, arrays: Arrays) -> Any:

@@ -42,18 +42,24 @@ class Judge:
         self._largest = 0.0  # The largest difference that was not called an effect, as a fraction.
         self.has_undecided = False
 
+    def widens(self, comparison: Comparison) -> bool:
+        """Whether it has a run in float64 to judge by."""
+        return self._tolerance is None and all(run.subject.can_widen for run in comparison.runs)
+
     def effects(
-        self, comparison: Comparison, watched: Arrays, *, in_wide_too: bool = False
+        self, comparison: Comparison, watched: Arrays, least_unseen: float | None = None
     ) -> Arrays:
         """For each result, the watched elements that differ by more than rounding.
 
-        If some are plain effects, the doubtful ones are left out. With `in_wide_too`, it also looks
-        for effects that are too small to show in the function's own floats.
+        If some are plain effects, the doubtful ones are left out. With `least_unseen`, it also
+        looks for effects that show only in float64, down to that fraction of an element's value.
         """
         suspects = [differs(a, b) & w for a, b, w in zip(*comparison.sides(), watched, strict=True)]
-        if in_wide_too and self._tolerance is None and _can_widen(comparison):
-            pairs = zip(suspects, *comparison.sides(WIDE), watched, strict=True)
-            suspects = [seen | (differs(a, b) & w) for seen, a, b, w in pairs]
+        if least_unseen is not None and self.widens(comparison):
+            for i, (a, b) in enumerate(zip(*comparison.sides(WIDE), strict=True)):
+                # Beside an exact 0, float64's own rounding could not be told from an effect.
+                is_unseen = (a != 0) & (distance(a, b) > least_unseen * np.abs(a))
+                suspects[i] = suspects[i] | (is_unseen & watched[i])
         found = [np.array(mask) for mask in suspects]
         for i, mask in enumerate(suspects):
             if mask.any():
@@ -82,14 +88,13 @@ class Judge:
         if not subjects[0].epsilon:
             return change > 0
         if not jnp.issubdtype(subjects[0].result_types[result].dtype, jnp.inexact):
-            is_exact = self._tolerance is not None or not _can_widen(comparison)
-            return change > 0 if is_exact else differs(*values(WIDE))
+            return differs(*values(WIDE)) if self.widens(comparison) else change > 0
         size = np.fmax(np.abs(before), self._sizes[result])
         fraction = np.divide(change, size, out=np.ones_like(change), where=size > 0)
         if self._tolerance is not None:
             return np.asarray(fraction > self._tolerance)
         effects = np.ones(change.shape, bool)
-        if _can_widen(comparison):
+        if self.widens(comparison):
             effects = _remain_in_float64(values, max(x.nudge_gain for x in subjects))
         if any(subject.keeps_rounding for subject in subjects):
             # Without evidence, only a change in the first half of the digits is surely an effect.
@@ -98,10 +103,6 @@ class Judge:
             effects &= is_large
         self._largest = max(self._largest, float(fraction[~effects].max(initial=0)))
         return effects
-
-
-def _can_widen(comparison: Comparison) -> bool:
-    return all(run.subject.can_widen for run in comparison.runs)
 
 
 def _remain_in_float64(values: Callable[[Precision], list[NumPyArray]], gain: float) -> NumPyArray:

@@ -64,6 +64,11 @@ def check_sum(experiment: Experiment, name: str, fn: Callable[[Any], object]) ->
         raise ShapeError(f"{title} cannot be decided: new values of x always give NaN or infinity.")
     for i in held:
         _refuse_unpaired(experiment, name, i)
+        if experiment.draws[i]:
+            experiment.remarks.append(
+                f"{experiment.inputs[i].label} is boolean, so it was taken for a mask and not "
+                "exchanged. If it holds labels or features, pass it as integers."
+            )
     return f"{title} holds: the result is a sum of one term for each example, in {tried} exchanges"
 
 
@@ -84,7 +89,7 @@ def _refuse_unpaired(experiment: Experiment, name: str, held: int) -> None:
     for trial in range(TRIALS):
         shuffled = x.take(experiment.random.permutation(x.shape[axis]), axis)
         if not np.array_equal(shuffled, x):
-            was_changed, inputs = True, _redrawn(experiment) if trial else experiment.x
+            was_changed, inputs = True, experiment.redrawn(Draws.near) if trial else experiment.x
             comparison = Comparison([run(inputs, x), run(inputs, shuffled)])
             if experiment.first_change(comparison, experiment.compared):
                 return
@@ -140,7 +145,7 @@ def check_unordered(experiment: Experiment, name: str) -> str:
         )
     tried = 0
     for trial in range(TRIALS):
-        base = experiment.run(_redrawn(experiment)) if trial % 2 else experiment.base
+        base = experiment.run(experiment.redrawn(Draws.permuted)) if trial % 2 else experiment.base
         if has_new_nan(experiment.base(), base(), experiment.compared):
             continue
         order = np.arange(length)
@@ -167,8 +172,11 @@ def check_unordered(experiment: Experiment, name: str) -> str:
 
 
 def _shuffled(arrays: Arrays, operands: list[Operand], name: str, order: NumPyArray) -> Arrays:
-    pairs = zip(arrays, operands, strict=True)
-    return [x.take(order, y.names.index(name)) if name in y.names else x for x, y in pairs]
+    shuffled = list(arrays)
+    for i, operand in enumerate(operands):
+        for axis in operand.axes_of(name):
+            shuffled[i] = shuffled[i].take(order, axis)
+    return shuffled
 
 
 def _interchangeable(experiment: Experiment, name: str, length: int) -> NumPyArray:
@@ -184,11 +192,6 @@ def _interchangeable(experiment: Experiment, name: str, length: int) -> NumPyArr
                 np.moveaxis(labels.values, labels.names.index(name), 0).reshape(length, -1)
             )
     return np.unique(np.hstack(columns), axis=0, return_inverse=True)[1].ravel()
-
-
-def _redrawn(experiment: Experiment) -> Arrays:
-    """New values at the real positions."""
-    return [*map(np.where, experiment.is_real, experiment.drawn(Draws.near), experiment.x)]
 
 
 def _listed(numbers: NumPyArray) -> str:

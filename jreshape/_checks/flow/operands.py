@@ -1,7 +1,8 @@
 """The arrays that a `check_flow` pattern describes, with one axis for each name."""
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from functools import reduce
+from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from ..._core.parsing import (
     end_span,
     error_at,
     parse_arrow,
-    refuse_repeats,
     tokens_of,
     whole_span,
 )
@@ -52,13 +52,19 @@ class Operand(NamedTuple):
         return set(names) <= set(self.names)
 
     def spread(self, mask: NumPyArray, names: Sequence[str]) -> NumPyArray:
-        """A mask or ids in this shape. Along an axis that this operand lacks, any True counts."""
+        """A mask or ids in this shape. Along an axis that this operand lacks, any True counts.
+
+        Where it has a name twice, as pairs `t t` do, the mask must be True on both axes.
+        """
         lacking = tuple(axis for axis, name in enumerate(names) if name not in self.names)
         mask = np.asarray(mask.any(lacking)) if lacking else mask
-        kept = [name for name in names if name in self.names]
-        mask = mask.transpose([kept.index(name) for name in self.names if name in kept])
-        others = tuple(axis for axis, name in enumerate(self.names) if name not in kept)
-        return np.broadcast_to(np.expand_dims(mask, others), self.shape)
+        places = [self.axes_of(name) for name in names if name in self.names]
+        padded = mask.reshape(mask.shape + (1,) * (len(self.shape) - mask.ndim))
+        placed = (np.moveaxis(padded, range(mask.ndim), axes) for axes in product(*places))
+        return np.broadcast_to(reduce(np.logical_and, placed), self.shape)
+
+    def axes_of(self, name: str) -> list[int]:
+        return [axis for axis, other in enumerate(self.names) if other == name]
 
     def at(self, ranges: Sequence[range]) -> str:
         """Such as "x[b=0, t=4:8]"."""
@@ -75,8 +81,6 @@ def parse_flow(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]
     if not results:
         raise error_at(pattern, end_span(pattern), "the arrow is missing: write `x -> result`.")
     check_inputs(pattern, inputs + results, inputs + results, given)
-    for side in inputs + results:
-        refuse_repeats(pattern, tokens_of(side))
     return inputs, results
 
 

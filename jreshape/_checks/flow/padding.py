@@ -12,8 +12,9 @@ from ..._core.arguments import Sizes
 from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray, to_jax
 from .conditions import Condition
+from .draws import Draws
 from .effects import check_forbidden
-from .experiment import Experiment, failure
+from .experiment import Change, Experiment, failure
 from .judge import Comparison
 from .operands import Operand
 from .subject import Arrays, Run, Subject
@@ -72,97 +73,119 @@ def _compares_with(jaxpr: core.Jaxpr, token: int) -> bool:
 
 
 def _check_alone(experiment: Experiment, fn: Callable[[Any], object], batches: list[str]) -> str:
-    """Each example must give the same result alone, without its padding, as in the batch."""
+    """Each example must give the same results without its padding as with it.
+
+    It is alone in a batch of its own copies, so a loss or a batch statistic can be compared too.
+    """
     assert experiment.real is not None
     mask, names = experiment.real.values != 0, experiment.real.names
     batch = next(x for x in (*batches, "b", "batch", names[0]) if x in names) if names[1:] else None
+    # A maximum ignores zeroed padding until all real values are negative.
+    low, high = (partial(Draws.squeezed, start=start) for start in (0.0, 0.75))
+    inputs = [experiment.x, *map(experiment.redrawn, (low, high))]
     subjects: dict[tuple[Sizes, ...], Subject] = {}
-    boxes, count = _unpadded_boxes(mask, names, batch), 0
-    for box in boxes:
-        x = _parts(experiment.x, experiment.inputs, box)
-        shapes = tuple(array.shape for array in x)
+    examples, count = _padded_examples(mask, names, batch), 0
+    for example, box in examples:
+        ranges = {name: range(x.start, x.stop) for name, x in box.items()} | {
+            batch: range(example, example + 1)
+        }
+        place = Operand("x", names, (), ()).at([ranges[name] for name in names])
+        watched = _copies(experiment.compared, experiment.results, batch, example)
+        parts = _parts(watched, experiment.results, box)
+        shapes = tuple(x.shape for x in _parts(experiment.x, experiment.inputs, box))
         if shapes not in subjects and len(subjects) == _MOST_LENGTHS:
             continue
-        place = Operand("x", names, (), ()).at([range(box[n].start, box[n].stop) for n in names])
-        parts = _parts(experiment.compared, experiment.results, box)
-        try:
-            subject = subjects.get(shapes) or Subject(fn, jax.tree.map(to_jax, experiment.as_x(x)))
-            fits = _fitting_results(experiment, subject, parts, batch)
-        except Exception as error:
-            raise ShapeError(
-                f"real cannot be decided. The mask is one of the inputs, so {place} is run alone, "
-                f"but the function refuses that shorter input ({type(error).__name__}: {error}). "
-                "Let the function close over the mask. Then only the padding's values are tried."
-            ) from error
-        subjects[shapes] = subject
-        triples = zip(fits, parts, subject.result_types, strict=True)
-        alone = Run(subject, x, [part.shape if fit else own.shape for fit, part, own in triples])
-        placed = partial(_placed, experiment.results, box, fits)
-        count += any(fits)
-        if change := experiment.first_change(
-            Comparison([experiment.base, alone], placed), experiment.compared
-        ):
-            message = (
-                f"real does not hold: running {place} alone, without its padding, changed "
-                f"{change}. The error's `inputs` has both arguments. The result depends on the "
-                "other examples, or on the padding being there at all. It may divide by the padded "
-                "length, or add a bias to zeroed padding before a convolution."
+        count += 1
+        for values in inputs:
+            padded = experiment.run(_copies(values, experiment.inputs, batch, example))
+            x = _parts(padded.x, experiment.inputs, box)
+            if shapes not in subjects:
+                subjects[shapes] = _shorter(experiment, fn, x, parts, place)
+            own_shapes = [y.shape for y in subjects[shapes].result_types]
+            comparison = Comparison(
+                [padded, Run(subjects[shapes], x, own_shapes)],
+                partial(_placed, experiment.results, box),
             )
-            if any(box[name].start for name in names if name != batch):
-                message += (
-                    " This example is padded on the left, so also look for positions that count "
-                    "from the array's start, and not from the first real token."
-                )
-            raise failure(message, experiment.as_x(experiment.x), experiment.as_x(x))
+            is_valid = values is experiment.x or all(
+                np.isfinite(y[w]).all() for y, w in zip(padded(), watched, strict=True)
+            )
+            if is_valid and (change := experiment.first_change(comparison, watched)):
+                is_left = any(part.start for part in box.values())
+                message = _failure_text(place, change, is_left, values is not experiment.x)
+                raise failure(message, experiment.as_x(padded.x), experiment.as_x(x))
     if not count:
-        return "No example could be compared alone, so only the padding's values were tried."
-    return f"Of {len(boxes)} padded examples, {count} were also run alone without their padding."
+        return "No example has padding at its ends, so only the padding's values were tried."
+    return f"Of {len(examples)} padded examples, {count} were also run alone without their padding."
+
+
+def _shorter(
+    experiment: Experiment, fn: Callable[[Any], object], x: Arrays, parts: Arrays, place: str
+) -> Subject:
+    """The function on the input `x` without padding. `parts` are the results cut to its length."""
+    try:
+        subject = Subject(fn, jax.tree.map(to_jax, experiment.as_x(x)))
+        for result, part, found in zip(
+            experiment.results, parts, subject.result_types, strict=True
+        ):
+            expected = result._replace(shape=part.shape).array_shape
+            sizes = zip(found.shape, expected, result.array_shape, strict=True)
+            if any(size != wanted != padded for size, wanted, padded in sizes):
+                raise ValueError(f"{result.label} has shape {found.shape}, and not {expected}")
+    except Exception as error:
+        raise ShapeError(
+            f"real cannot be decided. The mask is one of the inputs, so {place} is run alone, but "
+            f"the function refuses that shorter input ({type(error).__name__}: {error}). Let the "
+            "function close over the mask. Then only the padding's values are tried."
+        ) from error
+    return subject
+
+
+def _failure_text(place: str, change: Change, is_left_padded: bool, is_redrawn: bool) -> str:
+    text = (
+        f"real does not hold: running {place} alone{', with other values' * is_redrawn}, and then "
+        f"without its padding, changed {change}. The error's `inputs` has both arguments, as "
+        "batches of copies. The result depends on the padding being there at all. It may divide by "
+        "the padded length, or add a bias to zeroed padding before a convolution."
+    )
+    return text + is_left_padded * (
+        " This example is padded on the left, so also look for positions that count from the "
+        "array's start, and not from the first real token."
+    )
+
+
+def _copies(arrays: Arrays, operands: list[Operand], batch: str | None, example: int) -> Arrays:
+    """Batches in which every example is this one."""
+    one = _parts(arrays, operands, {batch: slice(example, example + 1)} if batch else {})
+    return [np.broadcast_to(part, x.shape) for part, x in zip(one, arrays, strict=True)]
 
 
 def _parts(arrays: Arrays, operands: list[Operand], box: dict[str, slice]) -> Arrays:
     return [x[operand.slices(box)] for x, operand in zip(arrays, operands, strict=True)]
 
 
-def _unpadded_boxes(
+def _padded_examples(
     mask: NumPyArray, names: tuple[str, ...], batch: str | None
-) -> list[dict[str, slice]]:
-    """For each example with padding at its ends, the smallest box around its real positions."""
-    boxes = []
-    indices = np.indices(mask.shape, sparse=True)
-    for example in range(mask.shape[names.index(batch)]) if batch else [0]:
-        own = mask & (indices[names.index(batch)] == example) if batch else mask
-        if own.any():
-            ends = zip(names, np.nonzero(own), strict=True)
-            box = {name: slice(int(x.min()), int(x.max()) + 1) for name, x in ends}
-            if any(
-                box[x] != slice(0, size)
-                for x, size in zip(names, mask.shape, strict=True)
-                if x != batch
-            ):
-                boxes.append(box)
-    return boxes
-
-
-def _fitting_results(
-    experiment: Experiment, alone: Subject, parts: Arrays, batch: str | None
-) -> list[bool]:
-    """Which results of one example can be compared with their part of the batch's results."""
-    fits = []
-    for result, part, found in zip(experiment.results, parts, alone.result_types, strict=True):
-        expected = result._replace(shape=part.shape).array_shape
-        sizes = zip(found.shape, expected, result.array_shape, strict=True)
-        if any(size != wanted != padded for size, wanted, padded in sizes):
-            raise ValueError(f"{result.label} has shape {found.shape}, and not {expected}")
-        fits.append(found.shape == expected and (batch is None or batch in result.names))
-    return fits
+) -> list[tuple[int, dict[str, slice]]]:
+    """Each example with padding at its ends, and the smallest box around its real positions."""
+    examples = np.moveaxis(mask, names.index(batch), 0) if batch else mask[None]
+    found = []
+    for number, own in enumerate(examples):
+        ends = [slice(int(x.min()), int(x.max()) + 1) for x in np.nonzero(own) if x.size]
+        if ends and own[tuple(ends)].size < own.size:
+            found.append((number, dict(zip((x for x in names if x != batch), ends, strict=True))))
+    return found
 
 
 def _placed(
-    results: list[Operand], box: dict[str, slice], fits: list[bool], padded: Arrays, alone: Arrays
+    results: list[Operand], box: dict[str, slice], padded: Arrays, unpadded: Arrays
 ) -> tuple[Arrays, Arrays]:
-    """The batch's results, and the same with one example's own results in their place."""
+    """The results with padding, and the same with those without padding written into them.
+
+    A result that shrank along an axis under another name has no place to go, and is left out.
+    """
     replaced = [np.array(y) for y in padded]
-    for y, part, result, is_fitting in zip(replaced, alone, results, fits, strict=True):
-        if is_fitting:
-            y[result.slices(box)] = part
+    for y, part, result in zip(replaced, unpadded, results, strict=True):
+        place = y[result.slices(box)] if y.ndim else y
+        if place.size == part.size:
+            place[...] = part.reshape(place.shape)
     return padded, replaced
