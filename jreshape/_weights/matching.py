@@ -83,8 +83,9 @@ class Matching:
             else:
                 self._first[leaf] = uses[0]
                 every_use |= {use: None for use in uses if use.rule.tensors}
-        for use in sorted(every_use, key=self._is_tie):
-            self._add(use)
+        firsts = set(self._first.values())
+        for use in sorted(every_use, key=lambda use: use not in firsts):
+            self._add(use, is_tie=use not in firsts)
 
         left_out = [template for rule in rules if not rule.leaves for template in rule.tensors]
         others = [key for key in entries or () if key not in self._owners]
@@ -120,7 +121,7 @@ class Matching:
         """The rule that fills the leaf, and then its ties."""
         uses = [use for key in leaf.keys for use in self._uses_of_key(key)]
         if len(leaf.keys) > 1:  # Of a shared variable's keys, a checkpoint may have only one.
-            uses.sort(key=lambda use: (self._rules.index(use.rule), not self._is_present(use)))
+            uses.sort(key=lambda use: (self._rules.index(use.rule), not any(self._found(use))))
         return uses
 
     def _uses_of_key(self, key: str) -> Iterator[_Use]:
@@ -132,16 +133,6 @@ class Matching:
             if (fields := template.match(key)) is not None:
                 first = first or template
                 yield _Use(rule, tuple(sorted(fields.items())))
-
-    def _is_tie(self, use: _Use) -> bool:
-        return all(self._first.get(leaf) != use for leaf in self._leaves_of(use).values() if leaf)
-
-    def _leaves_of(self, use: _Use) -> dict[str, Leaf | None]:
-        keys = [template.fill(dict(use.fields)) for template in use.rule.leaves]
-        return {key: self._leaves.get(key) for key in keys}
-
-    def _is_present(self, use: _Use) -> bool:
-        return any(self._found(use))
 
     def _found(self, use: _Use) -> list[dict[str, Sizes]]:
         """For each of the rule's keys, the checkpoint's keys that fit, with their stack numbers."""
@@ -167,10 +158,11 @@ class Matching:
                     stacks[tuple(fields.values())][key] = tuple(map(int, numbers))
         return stacks
 
-    def _add(self, use: _Use) -> None:
+    def _add(self, use: _Use, is_tie: bool) -> None:
         """Add the use's transfer, or its problems."""
-        by_key, found, is_tie = self._leaves_of(use), self._found(use), self._is_tie(use)
-        leaves = [leaf for leaf in by_key.values() if leaf]
+        names = [template.fill(dict(use.fields)) for template in use.rule.leaves]
+        by_key = {name: self._leaves.get(name) for name in names}
+        leaves, found = [leaf for leaf in by_key.values() if leaf], self._found(use)
         if is_tie and self._entries is not None and not any(found):
             return
         strangers = [

@@ -51,7 +51,9 @@ class Model:
         if any(isinstance(item, modules) for item in items):
             nnx = sys.modules["flax.nnx"]
             shared = [list(map(_joined, paths)) for paths in nnx.find_duplicates(tree)]
-            self._graph, tree = nnx.split(tree)
+            self._graph, state = nnx.split(tree)
+            _refuse_static_arrays(nnx, tree, state)
+            tree = state
 
         self._values, self._structure = jax.tree.flatten(tree)
         self.weights: list[Leaf] = []
@@ -84,6 +86,24 @@ class Model:
 def _flax_type(module: str, name: str) -> tuple[type, ...]:
     """For `isinstance`. If Flax is not imported, nothing has the type."""
     return (getattr(sys.modules[module], name),) if module in sys.modules else ()
+
+
+def _refuse_static_arrays(nnx: Any, model: Any, state: Any) -> None:
+    """Under `eval_shape`, NNX takes a bare `jnp` array for a static attribute."""
+    leaves = {id(x): x for x in jax.tree.leaves(state)}
+    # A real model may well have a `ShapeDtypeStruct` among its settings.
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves.values())
+    static = [
+        _joined(path)
+        for path, x in nnx.iter_graph(model)
+        if is_tracer(x) or (is_abstract and isinstance(x, jax.ShapeDtypeStruct))
+        if id(x) not in leaves
+    ]
+    if static:
+        raise ShapeError(
+            f"{', '.join(static)} would stay abstract. Wrap such an array in nnx.Variable and give "
+            "it a rule, or pass a real model."
+        )
 
 
 def _joined(path: Sequence[object]) -> str:

@@ -66,6 +66,19 @@ def test_abstract_random_state_gets_distinct_keys_that_can_be_reseeded():
     assert loaded.dtype == keys.dtype and len(np.unique(jax.random.key_data(loaded), axis=0)) == 3
 
 
+@pytest.mark.parametrize("is_pytree", [True, False])
+def test_a_bare_array_of_a_module_loads_or_is_refused_and_never_stays_abstract(is_pytree):
+    class Table(nnx.Module, pytree=is_pytree):
+        def __init__(self):
+            self.w, self.table = nnx.Param(jnp.zeros(2)), jnp.zeros(3)
+
+    t = random_tensors({"w": (2,), "table": (3,)})
+    assert_same(SAME.load(t, Table()).table, t["table"])
+    assert "table" in refusal(
+        jrs.WeightMap([("w", "w")]).load, {"w": t["w"]}, nnx.eval_shape(Table)
+    )
+
+
 def test_an_nnx_state_and_a_model_inside_a_pytree():
     graph, state = nnx.split(nnx.eval_shape(Net))
     state = DENSE.load(FC, state)
