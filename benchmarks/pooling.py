@@ -39,6 +39,15 @@ OVERLAPPING = {
     "a moving 1,000 of 50,000": ((50_000,), (0,), 1000, 1, 0),
 }
 
+LONG_AXES = [
+    ((16, 40, 40, 64), "b h w c -> b h w"),
+    ((24, 50, 1000), "b t v -> b t"),
+    ((16, 40, 40, 64), "b h w c -> b c"),
+    ((12, 400, 192), "b t d -> b d"),
+    ((16, 40, 40, 64), "b h w c -> h w c"),
+    ((120, 300, 18), "b t c -> b"),
+]
+
 
 def pattern_of(window):
     names = "abcd"[: len(window)]
@@ -121,15 +130,16 @@ def overlapping():
 
 def long_axes():
     """There is no fast path here, and on jax 0.10 it takes a second pass to keep a NaN."""
-    x, cases = random_array((16, 40, 40, 64)), {}
-    for pattern in ("b h w c -> b c", "b h w c -> b h w", "b h w c -> h w c"):
+    cases = {}
+    for shape, pattern in LONG_AXES:
+        x = random_array(shape)
         functions = {
             library.__name__: lambda x, it=library, pattern=pattern: it.reduce(x, pattern, "max")
             for library in (jrs, einops)
         }
-        cases[pattern] = {
-            "forwards": speed_up(race_jitted(functions, x)),
-            "value and gradient": speed_up(race_gradients(functions, x)),
+        cases[f"{pattern} of {shape}"] = {
+            "forwards": speed_up(race_jitted(functions, x, rounds=25)),
+            "value and gradient": speed_up(race_gradients(functions, x, rounds=25)),
         }
     show_ratios("A max over long axes inside jit: speed-up over einops", cases)
 

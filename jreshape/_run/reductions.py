@@ -14,10 +14,14 @@ from jax import lax
 from .._core import operations as ops
 from .._core.arguments import Sizes
 from .._core.errors import ShapeError
+from .._core.symbolic import surely_less
 from .arrays import Array, NumPyArray, is_masked, namespace
 from .dtypes import DType, accumulator, mean_dtype, refuse_keys
 from .extrema import EXTREMA, extremum
 from .plain import is_plain
+
+_LONGEST_FUSED_AXIS = 32  # XLA fuses a sum of integers with its input only up to this length
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def reduce_numpy(operation: ops.Reduce, x: NumPyArray) -> NumPyArray:
@@ -94,7 +98,16 @@ def winners_and_ties(
     winners = is_winner(x, y)
     if spans:
         winners = winners & real_mask(namespace(x), spans, x.shape)
+    if isinstance(x, jax.Array) and _counts_faster_in_floats([x.shape[axis] for axis in axes]):
+        ones = winners.astype(np.float32)
+        return ones > 0, ones.sum(axes, keepdims=True)  # XLA would store `winners` as well
     return winners, winners.sum(axes, keepdims=True)
+
+
+def _counts_faster_in_floats(sizes: list[int]) -> bool:
+    """On the CPU, XLA sums a long axis of floats with a library, and of integers in two passes."""
+    is_exact = surely_less(prod(sizes), _EXACT_IN_FLOAT32)
+    return is_exact and any(surely_less(_LONGEST_FUSED_AXIS, size) for size in sizes)
 
 
 def _iota(shape: list[int], axis: int) -> jax.Array:

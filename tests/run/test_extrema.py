@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jreshape as jrs
 from jreshape._run.fast import choice
 from jreshape._run.on_jax import run_operations
+from jreshape._run.reductions import winners_and_ties
 from jreshape._run.runner import Runner
 from tests.support import assert_same, normal
 
@@ -41,6 +42,19 @@ def test_a_nan_is_never_lost(request, call, where):
     with jrs.plain() if where == "plain" else nullcontext():
         found = jax.jit(Runner(make(shape, reduction=name)._program))(x)
     assert_same(np.asarray(found, "float32"), expected)
+
+
+def test_a_nan_passes_through_a_convolution_a_relu_and_max_pooling(one_device):
+    """On jax 0.10.2, XLA fuses all three if it may, and the fused ReLU turns a NaN into 0."""
+
+    def block(x, kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+        return jrs.reduce(jax.nn.relu(y), "b (h 2) (w 2) c -> b h w c", "max")
+
+    x, expected = normal((4, 32, 32, 8)), np.zeros((4, 16, 16, 32), bool)
+    x[1, 5, 5, 0], expected[1, 2:4, 2:4] = np.nan, True
+    assert_same(np.isnan(jax.jit(block)(x, normal((3, 3, 8, 32)))), expected)
 
 
 def test_a_nan_is_not_lost_between_devices():
@@ -91,6 +105,26 @@ def test_ties_share_the_gradient_a_nan_wins_and_padding_does_not(name, dtype, st
     x, g = (sign * x).astype(dtype), np.full(plan.output_shape, 12, dtype)
     for found in ways_to_differentiate(plan, x, g):
         assert_same(found, expected.astype(dtype))
+
+
+@pytest.mark.parametrize("length", [32, 33], ids=["counted in integers", "counted in floats"])
+def test_ties_along_a_long_axis_share_the_gradient(length):
+    x = np.zeros((3, 2 * length - 3), "float32")  # the second group has three elements of padding
+    expected = np.zeros_like(x)
+    x[0, [1, 7, 9, -1]], expected[0, [1, 7, 9, -1]] = 5, [4, 4, 4, 12]
+    x[1, [0, 2, 3, -2]], expected[1, [0, 2, -2]] = [np.nan, np.nan, np.inf, np.nan], [6, 6, 12]
+    x[2], expected[2] = -np.inf, np.repeat([12 / length, 12 / (length - 3)], [length, length - 3])
+    plan = jrs.plan.reduce(x.shape, "b (t k) -> b t", "max", k=length, remainder="pad")
+    for found in ways_to_differentiate(plan, x, np.full((3, 2), 12, "float32")):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_more_ties_than_float32_can_count_are_counted_in_integers():
+    def dtype_of_count(length):
+        x, y = (jax.ShapeDtypeStruct((size,), "float32") for size in (length, 1))
+        return jax.eval_shape(partial(winners_and_ties, axes=(0,), spans=()), x, y)[1].dtype
+
+    assert (dtype_of_count(2**24 - 1), dtype_of_count(2**24 + 1)) == ("float32", "int32")
 
 
 def test_our_own_rule_passes_its_check_at_a_nan():

@@ -72,6 +72,7 @@ def pooling_for_cpu(pool: Pool, is_standalone: bool) -> SlicedPooling | None:
     # XLA fuses a plain reduction into a convolution before it. With chunks of a vector or more,
     # that gains more than slices do. XLA cannot fuse them when there is padding or a gradient.
     may_fuse = pool.inner_size >= _VECTOR and not is_standalone and not pool.real
+    # Before jax 0.12.1 the fused max loses a NaN. No check of ours can help: so does a fused ReLU.
     may_lose_nan = CPU_LOSES_NAN and is_extremum
     return SlicedPooling(pool, "cpu", only_in_gradients=may_fuse and not may_lose_nan)
 
