@@ -34,7 +34,7 @@ PATTERNS = {
     "b h w c -> b c h w": FEATURES,
 }
 SHUFFLED = 3  # so many more draws in each round are patterns that nobody would write
-LEAST_ELEMENTS, MOST_ELEMENTS = 2**17, 2**21
+LARGE, SMALL = (2**17, 2**21), (2**8, 2**13)  # the least and the most elements of an array
 
 
 class Case(NamedTuple):
@@ -47,12 +47,12 @@ class Case(NamedTuple):
         return f"{self.pattern} of {self.dtype}{list(self.shape)}"
 
 
-def draw_cases(random):
+def draw_cases(random, elements=LARGE):
     """Cases without end. Each pattern comes once in each round."""
     while True:
         kinds = [*PATTERNS.items(), *(_shuffled(random) for _ in range(SHUFFLED))]
         for pattern, choices in random.sample(kinds, len(kinds)):
-            yield _with_sizes(random, pattern, choices)
+            yield _with_sizes(random, pattern, choices, elements)
 
 
 def _shuffled(random):
@@ -67,7 +67,7 @@ def _shuffled(random):
     return f"b {grouped(names)} -> b {grouped(order)}", choices
 
 
-def _with_sizes(random, pattern, choices):
+def _with_sizes(random, pattern, choices, elements):
     groups = [
         group.strip("()").split() for group in re.findall(r"\(.*?\)|\w+", pattern.split("->")[0])
     ]
@@ -75,8 +75,8 @@ def _with_sizes(random, pattern, choices):
         sizes = {name: random.choice(options) for name, options in choices.items()}
         sizes |= {"q": sizes.get("p"), "b": 1}
         sizes = {name: sizes[name] for group in groups for name in group}
-        elements = LEAST_ELEMENTS * (MOST_ELEMENTS / LEAST_ELEMENTS) ** random.random()
-        sizes["b"] = round(elements / math.prod(sizes.values()))
+        least, most = elements
+        sizes["b"] = round(least * (most / least) ** random.random() / math.prod(sizes.values()))
         if sizes["b"]:
             shape = tuple(math.prod(sizes[name] for name in group) for group in groups)
             dtype = random.choice(["float32", "float32", "bfloat16", "uint8"])

@@ -1,9 +1,9 @@
 """What JAX does with a call right now: run it, transform it, or stage it into a program."""
 
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +17,9 @@ def is_eager(*operands: object) -> bool:
 
     Under `jit` it does not, even if the operands are constants.
     """
-    if is_outside_any_trace := _trace_test():
-        return is_outside_any_trace()
+    state, eager_trace = _trace_test()
+    if eager_trace:
+        return type(state.trace) is eager_trace
     return not any(map(is_tracer, jax.tree.leaves(operands))) and not is_staged()
 
 
@@ -48,12 +49,11 @@ def without_inlining() -> AbstractContextManager[object]:
 
 
 @cache
-def _trace_test() -> Callable[[], bool] | None:
-    """A quick test that no transformation is active. Every eager call of a verb makes it."""
-    current_trace = optional("jax.extend.core:find_top_trace")
+def _trace_test() -> tuple[Any, type | None]:
+    """JAX's tracing state, and the class of its trace when no transformation is active."""
+    state = optional("jax._src.core:trace_ctx")
     eval_context = optional("jax.core:eval_context")
-    if not (current_trace and eval_context):
-        return None
+    if not (hasattr(state, "trace") and eval_context):
+        return None, None
     with eval_context():
-        eager_trace = type(current_trace(()))
-    return lambda: type(current_trace(())) is eager_trace
+        return state, type(state.trace)

@@ -3,7 +3,8 @@
 import random
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 
@@ -30,8 +31,8 @@ class Executable(Generic[_Result]):
         self._function, self._static_argnums, self._count = function, static_argnums, count
         self._forget()
 
-    def __call__(self, *arguments: object) -> _Result:
-        return self._jitted(*arguments)
+    # A call goes straight to the jitted function, with no Python frame in between.
+    __call__ = cast("Callable[..., _Result]", property(attrgetter("_jitted")))
 
     def _forget(self) -> None:
         def jreshape(*arguments: object) -> _Result:  # JAX's logs and profiles show this name

@@ -38,7 +38,7 @@ class Runner:
         # A user's reduction is not compiled: it may call NumPy, or be new on every call.
         self._is_compilable = not program.runs_users_code
 
-    def __call__(self, x: Array) -> Array:
+    def run(self, x: Array) -> Array:
         if isinstance(x, np.ndarray):
             if self._suits_numpy:
                 return self._in_numpy(x)
@@ -50,6 +50,8 @@ class Runner:
         if self._has_many_primitives and not is_staged():
             return self._compiled_for_transformations(x)
         return self._for_any_platform(x, is_standalone=False)
+
+    __call__ = run  # Python calls a method by its name faster
 
     def _for_any_platform(self, x: jax.Array, is_standalone: bool) -> jax.Array:
         """Trace each platform's fast path. JAX picks one when it lowers the program."""

@@ -121,7 +121,7 @@ USES = {
     "Primitive|register_lowering": [guesses_a_batch, checks_a_shape],
     "Tracer|primitive_": [guesses_a_batch],
     "RuntimeTokenSet|lower_fun|jaxprs_in_params": [checks_a_shape],
-    "find_top_trace|eval_context|under_a_jit|set_xla_metadata": [pools_and_patches],
+    "trace_ctx|eval_context|under_a_jit|set_xla_metadata": [pools_and_patches],
 }
 
 

@@ -250,7 +250,7 @@ class Plan:
         if type(x) is np.ndarray and (shape := self._numpy_shape):
             return x.reshape(shape)
         try:
-            y = self._runner(x)
+            y = self._runner.run(x)
         except ShardingError as error:
             raise with_reordering_hint(error, self._steps, x) from None
         if listeners and (step := self._named_step):

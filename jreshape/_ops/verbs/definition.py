@@ -38,20 +38,23 @@ def verb(planner: Callable[Concatenate[ShapeLike, Options], Plan]) -> Verb[Optio
     name, signature = planner.__name__, inspect.signature(planner)
     takes_pattern = "pattern" in signature.parameters
     untyped_planner: Callable[..., Plan] = planner
-    cached_plan = with_argument_cache(planner)
 
     def plan(*args: Any, **options: Any) -> Plan:
         return untyped_planner(*args, **_escaped(options, len(args) - 1))
 
+    public = update_wrapper(plan, planner) if takes_pattern else planner
+    cached_plan = with_argument_cache(public)
+
     def run(x: Any = _MISSING, /, *args: Any, **options: Any) -> Any:
-        if x is _MISSING:
-            x = _array_by_keyword(name, options)
-        if takes_pattern and ("pattern" in options or "reduction" in options):
-            options = _escaped(options, len(args))
         if type(x) is np.ndarray or isinstance(x, jax.Array):
             return cached_plan(x.shape, args, options)._run(x)
+        return run_converted(x, args, options)
+
+    def run_converted(x: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """This is apart from `run`, where its closure would slow down every call."""
+        x = _array_by_keyword(name, options) if x is _MISSING else x
         return run_planned(
-            name, lambda leaf: untyped_planner(leaf.shape, *args, **options), x, takes_pattern
+            name, lambda leaf: cached_plan(leaf.shape, args, options), x, takes_pattern
         )
 
     first, *others = signature.parameters.values()
@@ -60,7 +63,6 @@ def verb(planner: Callable[Concatenate[ShapeLike, Options], Plan]) -> Verb[Optio
         parameters=[first.replace(name="x", annotation="ArrayOrTree"), *others],
         return_annotation="ArrayOrTree",
     )
-    public = update_wrapper(plan, planner) if takes_pattern else planner
     public.__doc__ = _planner_docstring(name, inspect.getdoc(run) or "")
     run.planner = public  # type: ignore[attr-defined]
     return cast(Verb[Options], run)
@@ -109,7 +111,7 @@ def with_argument_cache(
     planner: Callable[..., Plan],
 ) -> Callable[[Sizes, Any, dict[str, Any]], Plan]:
     """Cache the planner on its raw arguments where that is safe, to skip their validation."""
-    cached = lru_cache(maxsize=1024)(planner)
+    cached = cached_plans(planner)
 
     def plan(shape: Sizes, args: tuple[Any, ...], options: dict[str, Any]) -> Plan:
         if _are_exact_keys(args) and (not options or _are_exact_keys(options.values())):

@@ -36,6 +36,7 @@ from ..._core.remainders import (
     with_remainder_hint,
 )
 from ..._core.steps import Regrouping, Steps
+from ..._run.arrays import Array
 from ..._run.placement import OutSharding, as_sharding
 from ..inputs.signatures import array_function
 from ..plans.plan import Plan, make_plan
@@ -87,7 +88,7 @@ def reshape(
     if not isinstance(copy, bool | np.bool_ | None):
         raise ShapeError(f"copy must be None, True or False; got {copy!r}.")
     run = Plan._run if copy is None else run_as_copy if copy else run_as_view
-    return run_planned("reshape", lambda leaf: reshape_plan(leaf.shape, (), options), x, run=run)
+    return run_planned("reshape", partial(_reshape_plan_for, options), x, run=run)
 
 
 def plan_reshape(
@@ -252,6 +253,10 @@ def _reshape_options(
         as_choice(zero, "zero", ZERO_MEANINGS),
         as_sharding(out_sharding),
     )
+
+
+def _reshape_plan_for(options: _ReshapeOptions, x: Array) -> Plan:
+    return reshape_plan(x.shape, (), options)
 
 
 @with_argument_cache

@@ -33,7 +33,7 @@ class StepsRunner:
             return x.reshape(self._numpy_shape)
         if isinstance(x, jax.Array) and not is_eager(x):
             return run_jax(self._program, x)
-        return self._runner(x)
+        return self._runner.run(x)
 
     @cached_property
     def _runner(self) -> Runner:
