@@ -120,8 +120,20 @@ def memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def wait_for_a_quiet_moment(patience):
+    """Whether, within `patience` seconds, nothing else was running for a tenth of a second."""
+    start = last_busy = time.monotonic()
+    while time.monotonic() - last_busy < 0.1:
+        if not Path("/proc/loadavg").read_text().split()[3].startswith("1/"):
+            last_busy = time.monotonic()
+        if last_busy - start > patience:
+            return False
+        time.sleep(0.01)
+    return True
+
+
 def measure(task, case, method, folder):
-    """The seconds that one run takes, and the peak memory that it adds, over the weights' size."""
+    """One run's seconds, its peak memory over the weights' size, and whether it began quietly."""
     import flax  # noqa: F401  (`safe_open` would import it while it is timed)
 
     shapes, stored, dtype, is_stacked = CASES[case]
@@ -133,6 +145,7 @@ def measure(task, case, method, folder):
     model = weights.load(path, like) if task == "save" else None
     (jnp.ones((2, 3)).T + 1).block_until_ready()  # starts the backend and the compiler
 
+    was_quiet = wait_for_a_quiet_moment(patience=1)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = memory("VmRSS"), time.perf_counter()
     if task == "save":
@@ -149,7 +162,7 @@ def measure(task, case, method, folder):
             assert np.array_equal(found[key], file.get_tensor(key)), key
     if task == "save":
         saved.unlink()
-    return seconds, peak / sum(x.nbytes for x in model.values())
+    return seconds, peak / sum(x.nbytes for x in model.values()), was_quiet
 
 
 def write_checkpoints(folder):
@@ -182,12 +195,16 @@ def main():
             output = subprocess.check_output([sys.executable, __file__, "--one", *job, folder])
             results[job].append(json.loads(output))
             loads.append(os.getloadavg()[0])
+    # The runs that began on a quiet machine count, or all if there were none.
+    times = {
+        job: [x[0] for x in results[job] if x[2]] or [x[0] for x in results[job]] for job in jobs
+    }
     rows = []
     for job in jobs:
-        seconds, peaks = zip(*results[job], strict=True)
-        ours = median(x for x, _ in results[*job[:2], "WeightMap"])
-        rows.append([*job, median(seconds), min(seconds), median(seconds) / ours, max(peaks)])
-    headers = ["", "", "", "median s", "least s", "over WeightMap", "peak over weights"]
+        _, peaks, were_quiet = zip(*results[job], strict=True)
+        seconds, ours = median(times[job]), median(times[*job[:2], "WeightMap"])
+        rows.append([*job, seconds, min(times[job]), seconds / ours, max(peaks), sum(were_quiet)])
+    headers = ["", "", "", "median s", "least s", "over WeightMap", "peak / weights", "quiet runs"]
     print(tabulate(rows, headers, floatfmt=".3f"))
     print(f"jax {jax.__version__}, {os.cpu_count()} cores, mean load {np.mean(loads):.1f}")
 

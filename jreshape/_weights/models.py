@@ -1,9 +1,7 @@
 """A model as a list of leaves with keys, and putting arrays where its leaves are."""
 
-import mmap
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +12,6 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from .._core.errors import ShapeError
 from .._run.arrays import Array, NumPyArray, is_tracer
 from .dtypes import contiguous
-
-LEAST_BYTES_FOR_HUGE_PAGES = 2**22
 
 
 @dataclass(eq=False)
@@ -159,23 +155,9 @@ def place(x: NumPyArray, leaf: Leaf, sharding: Sharding | None) -> Array:
     if isinstance(leaf.value, np.ndarray):
         return contiguous(x)
     if sharding is None:
-        if x.nbytes >= LEAST_BYTES_FOR_HUGE_PAGES and x.flags.c_contiguous:
-            x = _in_huge_pages(x)
         return jax.device_put(x).block_until_ready()
     # Unlike `device_put`, this does not compare `x` between processes.
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__).block_until_ready()
-
-
-def _in_huge_pages(x: NumPyArray) -> NumPyArray:
-    """A copy that JAX uses as it is on a CPU. JAX's own copy mostly waits for page faults."""
-    if sys.platform != "linux" or jax.default_backend() != "cpu":
-        return x
-    memory = mmap.mmap(-1, x.nbytes, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # from a kernel without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    copy = np.frombuffer(memory, x.dtype).reshape(x.shape)
-    copy[...] = x
-    return copy
 
 
 def new_random_state(leaf: Leaf, number: int, sharding: Sharding | None) -> Array:

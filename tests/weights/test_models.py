@@ -13,7 +13,7 @@ from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jreshape as jrs
-from jreshape._weights import models, running
+from jreshape._weights import running
 from tests.support import ROOT, assert_same, counting_compilations, normal, run_python
 
 from .support import LINEAR, Lazy, abstract, bits, random_tensors, refusal
@@ -154,12 +154,6 @@ def test_what_may_hide_weights_is_not_passed_over():
     assert "outside jit" in refusal(jax.jit(SAME.state_dict), {"x": 1.0})
     assert "x is a " in refusal(SAME.state_dict, {"x": jax.new_ref(jnp.ones(2))})
     assert "the model is a " in refusal(SAME.load, {}, Net)
-
-
-def test_a_large_array_is_exact_and_can_be_donated():
-    x = normal(models.LEAST_BYTES_FOR_HUGE_PAGES // 2, dtype=jnp.bfloat16)
-    model = SAME.load({"x": x}, {"x": abstract(x.size, dtype=x.dtype)})
-    assert bits({"x": jax.jit(jnp.negative, donate_argnums=0)(model["x"])}) == bits({"x": -x})
 
 
 def test_a_model_shares_no_memory_with_its_mapping_or_its_state_dict():
