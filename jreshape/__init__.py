@@ -46,12 +46,16 @@ if TYPE_CHECKING:
     from ._audit.audit import audit
     from ._audit.reading.naming import named
     from ._checks.flow.check import check_flow
+    from ._checks.same.check import check_same
+    from ._checks.same.patterns import find_pattern
 else:
     # These are imported on first use, each by itself: most programs use none, and the checks need
     # private names of JAX.
     _LAZY_FUNCTIONS = {
         "audit": "._audit.audit",
         "named": "._audit.reading.naming",
+        "check_same": "._checks.same.check",
+        "find_pattern": "._checks.same.patterns",
         "check_flow": "._checks.flow.check",
         "load_ipython_extension": "._audit.watching.notebook",
         "unload_ipython_extension": "._audit.watching.notebook",
@@ -95,10 +99,12 @@ __all__ = [
     "check_backward",
     "check_broadcast",
     "check_flow",
+    "check_same",
     "check_shapes",
     "concat",
     "depth_to_space",
     "einsum",
+    "find_pattern",
     "flatten",
     "infer_shape",
     "merge_batch",

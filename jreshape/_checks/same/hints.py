@@ -1,0 +1,73 @@
+"""What can be seen in a difference that no rearrangement repairs."""
+
+from collections.abc import Iterator
+from itertools import combinations, islice, pairwise, permutations
+
+import numpy as np
+
+from ..._run.arrays import NumPyArray
+from .matching import likely_layouts
+from .recording import SMALLEST, comparable
+
+
+@np.errstate(all="ignore")
+def relation(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
+    """How the port's array relates to the reference's, to within this share of its spread."""
+    if (
+        ours.size != theirs.size
+        or ours.size < SMALLEST
+        or "c" in (ours.dtype.kind, theirs.dtype.kind)
+    ):
+        return None
+    ours, theirs = comparable(ours), comparable(theirs)
+    if not (np.isfinite(ours).all() and np.isfinite(theirs).all() and ours.std() and theirs.std()):
+        return None
+    return _scaled_or_shifted(ours, theirs, within) or _moved(ours, theirs, within)
+
+
+def _scaled_or_shifted(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
+    mean, spread = ours.mean(dtype=float), ours.std(dtype=float)
+    their_mean, their_spread = theirs.mean(dtype=float), theirs.std(dtype=float)
+    for factor in (spread / their_spread, -spread / their_spread):
+        offset = mean - factor * their_mean
+        fitted = theirs * float(factor) + float(offset)
+        if abs(fitted.max() - ours.max()) > 8 * within * np.abs(ours).max():
+            continue
+        for layout in likely_layouts(fitted, ours, 8 * within):
+            if (layout(fitted) - ours).std() <= within * spread:
+                is_scaled, is_shifted = abs(factor - 1) > within, abs(offset) > within * spread
+                changes = [f"times {factor:.6g}"] * bool(is_scaled) + [f"plus {offset:.4g}"] * bool(
+                    is_shifted
+                )
+                return f"is the reference's {', '.join(changes)}" if changes else None
+    return None
+
+
+def _transposes(theirs: NumPyArray, shape: tuple[int, ...]) -> Iterator[NumPyArray]:
+    """`theirs` with its axes in each order that gives this shape. Axes of size 1 do not count."""
+    theirs, sizes = theirs.squeeze(), tuple(n for n in shape if n > 1)
+    turned = map(theirs.transpose, islice(permutations(range(theirs.ndim)), 120))
+    return islice((x.reshape(shape) for x in turned if x.shape == sizes), 6)
+
+
+def _moved(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
+    allowed = 8 * within * (np.abs(ours) + ours.std())
+    axes = [axis for axis, size in enumerate(ours.shape) if size > 1]
+    choices = [*combinations(axes, 1), *pairwise(axes)]
+    for turned in _transposes(theirs, ours.shape):
+        if not (wrong := np.abs(turned - ours) > allowed).any():
+            return None
+        for some in choices:
+            listed = f"{'axes' if some[1:] else 'axis'} {' and '.join(map(str, some))}"
+            flipped = np.flip(turned, some)
+            is_likely = abs(flipped.flat[0] - ours.flat[0]) <= allowed.flat[0]
+            if is_likely and (np.abs(flipped - ours) <= allowed).all():
+                return f"is the reference's, reversed along {listed}"
+            margins = {axis: min(3, (ours.shape[axis] + 1) // 4) for axis in some}
+            inner = (
+                slice(margins.get(n, 0), size - margins.get(n, 0))
+                for n, size in enumerate(ours.shape)
+            )
+            if all(margins.values()) and wrong.sum() > 1 and not wrong[tuple(inner)].any():
+                return f"differs only at the border of {listed}, as another padding would make it"
+    return None

@@ -1,0 +1,216 @@
+"""What the reference computes: a summary of every array, and the values of only a few at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..._core.errors import ShapeError
+from ..._ops.inputs.operands import asnumpy
+from ..._run.arrays import NumPyArray
+from ..rounding import FLOAT32_EPSILON
+from .lines import Line
+
+MASKED = -1e6  # What is below this is a mask's fill, which two programs may choose differently.
+SMALLEST = 4  # elements. Fewer could agree by chance.
+
+# The values that are held at a time take this many bytes, or as much as 16 of the largest array.
+_HELD_BYTES, _HELD_ARRAYS = 2**25, 16
+
+
+class Summary(NamedTuple):
+    """What a rearrangement of an array leaves as it is."""
+
+    size: int
+    checksum: int
+    moments: tuple[float, ...]
+
+    @property
+    def key(self) -> tuple[float, ...]:
+        """Equal for arrays that have exactly the same values. Unlike a sum, it is not rounded."""
+        return self.size, self.checksum, *self.moments[:2]
+
+    def distance(self, other: "Summary") -> float:
+        pairs = list(zip(self.moments, other.moments, strict=True))
+        return max(abs(a - b) / (abs(a) + self.moments[-1]) for a, b in pairs)
+
+
+def comparable(x: NumPyArray) -> NumPyArray:
+    """`x` in real floats that NumPy is quick in, with zeros in place of a mask's fill."""
+    x = x.real + x.imag / 3 if x.dtype.kind == "c" else x
+    x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
+    return np.where(x < MASKED, 0, x) if x.min() < MASKED else x
+
+
+@np.errstate(all="ignore")
+def summary_of(array: NumPyArray) -> Summary | None:
+    """None for an array that cannot be recognized: a tiny or constant one, or one with NaN."""
+    if array.size < SMALLEST or not (
+        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
+    ):
+        return None
+    x = comparable(array).astype(np.float32, copy=False).ravel("K")
+    moments = tuple(map(float, (x.max(), x.min(), x.mean(), np.abs(x).mean())))
+    if moments[0] == moments[1] or not np.isfinite(moments).all():
+        return None
+    return Summary(x.size, int(x.view(np.uint32).sum(dtype=np.uint32)), moments)
+
+
+class Origin(NamedTuple):
+    """How the reference came by an array. An argument or a weight has no inputs."""
+
+    operation: str
+    inputs: Sequence[int] = ()
+    line: Line | None = None
+    module: str = ""
+
+
+ARGUMENT, WEIGHT = Origin("an argument"), Origin("a weight")
+
+Parts: TypeAlias = Callable[[], Iterable[tuple[str, Any]]]
+
+
+class Note(Protocol):
+    def __call__(self, array: Any, origin: Origin, parts: Parts = ..., /) -> int:
+        """Take note of an array, and number it. `parts` computes a fused operation's steps."""
+
+
+class Outcome(NamedTuple):
+    """The arrays that a run returns, and the number that each was noted under."""
+
+    arrays: list[NumPyArray]
+    numbers: list[int]
+
+
+@dataclass(eq=False)
+class Entry:
+    """An array of the reference."""
+
+    number: int
+    origin: Origin
+    inputs: list["Entry"]
+    shape: tuple[int, ...]
+    is_data: bool  # whether it depends on the arguments
+    summary: Summary | None
+    parts: list["Entry"] = field(default_factory=list)
+    kept: NumPyArray | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+class _Enough(BaseException):
+    """Ends a run of the reference early. Its `except Exception` does not catch this."""
+
+
+class Recording:
+    """The arrays of a reference, which is run again for values that are no longer held.
+
+    Attributes:
+        epsilon: That of the coarsest floats that the reference computes in, or of float32.
+    """
+
+    def __init__(self, run: Callable[[Note], Outcome]) -> None:
+        self._run = run
+        self._by_size: dict[int, list[Entry]] = defaultdict(list)
+        self._held: dict[int, NumPyArray] = {}
+        self._held_bytes = self._largest = 0
+        self._is_full = False
+        self.entries: list[Entry] = []
+        self.epsilon = FLOAT32_EPSILON
+        self.results, numbers = run(self._add)
+        self.result_entries = [self.entries[number] for number in numbers]
+
+    def _add(self, array: Any, origin: Origin, parts: Parts = tuple, /) -> int:
+        number, inputs = len(self.entries), [self.entries[n] for n in origin.inputs]
+        is_data = origin is not WEIGHT and (any(x.is_data for x in inputs) or origin is ARGUMENT)
+        entry = Entry(number, origin, inputs, tuple(array.shape), is_data, None)
+        self.entries.append(entry)
+        if origin is not WEIGHT:
+            values = asnumpy(array)
+            if jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize > 1:
+                self.epsilon = max(self.epsilon, float(jnp.finfo(values.dtype).eps))
+            if self._index(entry, values):
+                self._largest = max(self._largest, values.nbytes)
+                self._is_full = self._is_full or not self._hold(number, values)
+        return number
+
+    def _index(self, entry: Entry, values: NumPyArray) -> bool:
+        entry.summary = summary_of(values)
+        if entry.summary:
+            self._by_size[entry.size].append(entry)
+        return bool(entry.summary)
+
+    def _hold(self, number: int, values: NumPyArray) -> bool:
+        """Keep a copy, since the reference may overwrite its own. False if there is no room."""
+        self._held_bytes += values.nbytes
+        if has_room := self._held_bytes <= max(_HELD_BYTES, _HELD_ARRAYS * self._largest):
+            self._held[number] = values.copy("K")
+        return has_room
+
+    def alike(self, summary: Summary, within: float) -> list[Entry]:
+        """The entries that could have these values, the likeliest first."""
+        distances = {x: summary.distance(x.summary) for x in self._by_size[summary.size]}  # type: ignore[arg-type]
+        return sorted((x for x in distances if distances[x] <= within), key=distances.__getitem__)
+
+    def is_at_hand(self, entry: Entry) -> bool:
+        return entry.kept is not None or entry.number in self._held
+
+    def values(self, entry: Entry) -> NumPyArray:
+        if entry.kept is not None:
+            return entry.kept
+        if entry.number not in self._held:
+            self._held, self._held_bytes = {}, 0
+            first = entry.number - 4  # The port may compute in a slightly different order.
+
+            def hold(other: Entry, array: Any, parts: Parts) -> bool:
+                is_wanted = other.number >= first and other.summary and other.kept is None
+                return not is_wanted or self._hold(other.number, asnumpy(array))
+
+            self._run_again(hold)
+        return self._held[entry.number]
+
+    def add_details(self, entries: Collection[Entry]) -> None:
+        """Keep the values of these entries and their inputs, and add the steps inside them."""
+        wanted = {*entries, *(x for entry in entries for x in entry.inputs)}
+        last = max((entry.number for entry in wanted), default=0)
+
+        def keep(entry: Entry, array: Any, parts: Parts) -> bool:
+            if entry in wanted:
+                entry.kept = asnumpy(array).copy()
+                if entry.origin is WEIGHT:
+                    self._index(entry, entry.kept)
+            for name, values in parts() if entry in entries else ():
+                origin = entry.origin._replace(operation=f"{name} in {entry.origin.operation}")
+                inputs = entry.parts[-1:] or entry.inputs
+                part = Entry(entry.number, origin, inputs, tuple(values.shape), True, None)
+                part.kept = asnumpy(values).copy()
+                self._index(part, part.kept)
+                entry.parts.append(part)
+            return entry.number < last
+
+        self._run_again(keep)
+
+    def _run_again(self, visit: Callable[[Entry, Any, Parts], bool]) -> None:
+        """Show each array to `visit`, for as long as it returns True."""
+        entries = iter(self.entries)
+
+        def note(array: Any, origin: Origin, parts: Parts = tuple, /) -> int:
+            entry = next(entries, None)
+            if entry is None or entry.shape != tuple(array.shape):
+                raise ShapeError(
+                    "the reference computes other arrays from call to call. Let it make its own "
+                    "cache in each call, or save its arrays and pass them as a mapping."
+                )
+            if not visit(entry, array, parts):
+                raise _Enough
+            return entry.number
+
+        with suppress(_Enough):
+            self._run(note)

@@ -1,0 +1,195 @@
+"""The kinds of reference: a function or a model in any library, and saved arrays."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from ..._core.errors import ShapeError
+from ..._internals.flax_models import models_restored
+from ..._ops.inputs.operands import asnumpy
+from ..._ops.inputs.tensors import is_tensor
+from ..._run.arrays import NumPyArray, to_jax
+from ..calling import traced
+from ..evaluation import Stepper
+from ..rounding import FLOAT32_EPSILON, compared
+from .lines import frames_of, users_lines
+from .recording import ARGUMENT, WEIGHT, Note, Origin, Outcome, Recording
+from .results import Outline, flattened, is_array, leaves, saved_results
+from .tape import Value
+
+
+class Reference(NamedTuple):
+    """`results` are those of an ordinary call. The recording's own may be rounded otherwise."""
+
+    results: list[NumPyArray]
+    outline: Outline
+    recording: Recording
+
+
+class Traced(NamedTuple):
+    program: ClosedJaxpr
+    arguments: list[Value]
+    outline: Outline
+
+
+def traced_on_arrays(fn: Callable[..., object], args: Sequence[object]) -> Traced:
+    """Trace `fn` with each array among the arguments as a JAX array. The rest stay as they are."""
+    items, structure = jax.tree.flatten(args)
+    positions = [n for n, item in enumerate(items) if is_array(item)]
+    arguments = [_argument(items[n]) for n in positions]
+    outlines = []
+
+    def call(*tracers: jax.Array) -> list[Any]:
+        given = dict(enumerate(items)) | dict(zip(positions, tracers, strict=True))
+        results, outline = flattened(fn(*jax.tree.unflatten(structure, given.values())))
+        outlines.append(outline)
+        return [jax.random.key_data(x) if _is_key(x) else x for x in results]
+
+    return Traced(traced(call, *(x.narrow for x in arguments))[0], arguments, outlines[0])
+
+
+def _argument(x: Any) -> Value:
+    """JAX may round a float64 argument, which is then part of the port's rounding error."""
+    if isinstance(x, jax.Array):
+        return Value(x)
+    values = _on_host(x)
+    return Value(to_jax(values), values if values.dtype == np.float64 else None)
+
+
+def _is_key(x: object) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _on_host(x: Any) -> NumPyArray:
+    return np.array(asnumpy(jax.random.key_data(x) if _is_key(x) else x))
+
+
+def read_saved(saved: Mapping[Any, Any], ours: Outline) -> Reference:
+    arrays, outline = flattened(saved_results(saved, ours)())
+    results = [*map(_on_host, arrays)]
+
+    def run(note: Note) -> Outcome:
+        last = note(np.zeros(()), ARGUMENT)
+        for key in saved:  # All that is known of their inputs is their order.
+            for array in flattened(saved[key])[0]:
+                last = note(_on_host(array), Origin(f"the saved array {key!r}", [last]))
+        return _only(results, note, last)
+
+    return Reference(results, outline, Recording(run))
+
+
+def read_function(function: Callable[..., object], args: Sequence[object]) -> Reference:
+    if "torch" in sys.modules:
+        from . import pytorch
+    else:
+        pytorch = None  # type: ignore[assignment]
+
+    @contextmanager
+    def unchanged() -> Iterator[None]:
+        modules_restored = pytorch.modules_restored() if pytorch else nullcontext()
+        with models_restored(), modules_restored, jax.default_matmul_precision("float32"):
+            yield
+
+    given = pytorch.arguments_for(function, args) if pytorch else args
+    with unchanged():
+        arrays, outline = flattened(function(*_copied(given)))
+        results = [*map(_on_host, arrays)]
+        again = [*map(_on_host, flattened(function(*_copied(given)))[0])]
+    _refuse_if_different(results, again, outline)
+
+    def watched(note: Note) -> Outcome:
+        if not pytorch:
+            return _only(results, note, note(np.zeros(()), ARGUMENT))
+        watcher = pytorch.Watcher(note, copies := _copied(given))
+        with unchanged():
+            with watcher.watching():
+                arrays, _ = flattened(function(*copies))
+            return Outcome([*map(_on_host, arrays)], [*map(watcher.number_of, arrays)])
+
+    is_jax = any(isinstance(x, jax.Array) for x in arrays)
+    stepwise = _stepwise(function, args, results) if is_jax else None
+    return Reference(results, outline, Recording(stepwise or watched))
+
+
+def _only(results: list[NumPyArray], note: Note, source: int) -> Outcome:
+    """The outcome of a reference whose operations cannot be seen."""
+    return Outcome(results, [note(x, Origin("its result", [source])) for x in results])
+
+
+def _copied(args: Sequence[object]) -> Sequence[object]:
+    """The reference may overwrite its arguments, or donate them."""
+
+    def copy(x: Any) -> Any:
+        return x.clone() if is_tensor(x) else x.copy() if is_array(x) else x
+
+    items, structure = jax.tree.flatten(args)
+    copies: Sequence[object] = jax.tree.unflatten(structure, map(copy, items))
+    return copies
+
+
+def _refuse_if_different(
+    first: list[NumPyArray], second: list[NumPyArray], outline: Outline
+) -> None:
+    if not first:
+        raise ShapeError("the reference returns no array, so there is nothing to compare.")
+    is_alike = [x.shape for x in first] == [x.shape for x in second]
+    for name, n in leaves(outline):
+        # A GPU may add up in another order each time.
+        if not (is_alike and compared(second[n], first[n], FLOAT32_EPSILON).is_rounding):
+            raise ShapeError(
+                f"the reference's {name} differs from call to call. Turn off its dropout with "
+                "model.eval(), give it a fixed seed, and let it keep no cache between calls."
+            )
+
+
+def _stepwise(
+    function: Callable[..., object], args: Sequence[object], results: list[NumPyArray]
+) -> Callable[[Note], Outcome] | None:
+    """A run of a JAX reference, one equation at a time. None if it works only on real values."""
+    try:
+        program, arguments, _ = traced_on_arrays(function, args)
+    except Exception:  # It has just run, so tracing is what it cannot do.
+        return None
+
+    def run(note: Note) -> Outcome:
+        stepper = _Noting(note)
+        noted = stepper.run(program, [stepper.noted(x.narrow, ARGUMENT) for x in arguments])
+        return Outcome([_on_host(x.array) for x in noted], [x.number for x in noted])
+
+    # With NumPy arguments, the reference may have computed in float64 what a trace cannot.
+    types = [(x.shape, x.dtype) for x in program.out_avals]  # type: ignore[attr-defined]
+    return run if types == [(x.shape, x.dtype) for x in results] else None
+
+
+class _Noted(NamedTuple):
+    array: Any
+    number: int
+
+
+class _Noting(Stepper):
+    def __init__(self, note: Note) -> None:
+        super().__init__()
+        self._note = note
+
+    def noted(self, array: Any, origin: Origin) -> _Noted:
+        is_numbers = isinstance(array, np.ndarray | jax.Array) and not _is_key(array)
+        return _Noted(array, self._note(array if is_numbers else np.zeros(()), origin))
+
+    def constant(self, value: Any) -> _Noted:
+        return self.noted(value, WEIGHT)
+
+    def concrete(self, value: _Noted) -> Any:
+        return value.array
+
+    def primitive(self, equation: JaxprEqn, operands: list[_Noted]) -> list[_Noted]:
+        results = super().primitive(equation, [x.array for x in operands])
+        lines = users_lines(frames_of([*self.calls, equation]))
+        scopes = (str(x.source_info.name_stack) for x in (*self.calls, equation))
+        inputs, module = [x.number for x in operands], "/".join(filter(None, scopes))
+        origin = Origin(equation.primitive.name, inputs, next(iter(lines), None), module)
+        return [self.noted(x, origin) for x in results]
