@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.errors import ShapeError, counted
+from ..._core.errors import ShapeError
 from ..._internals.staging import is_eager
 from ..._ops.inputs.operands import asnumpy
 from ..calling import compiled
 from .matching import Port
-from .references import read_function, read_saved, traced_on_arrays
-from .report import error_for
+from .references import reading, traced_on_arrays
+from .report import error_for, text_of_a_pass
 from .results import leaves, paired
 from .verdict import Verdict
 
@@ -66,29 +66,13 @@ def check_same(
     traced = traced_on_arrays(fn, args)
     if not any(x.size for x in traced.program.out_avals):  # type: ignore[attr-defined]
         raise ShapeError("the function returns no values, so there is nothing to compare.")
-    if isinstance(reference, Mapping):
-        theirs = read_saved(reference, traced.outline)
-    else:
-        theirs = read_function(reference, args)
-    pairs = paired(traced.outline, theirs.outline)
-    arrays = (x.narrow for x in traced.arguments)
-    results = [*map(asnumpy, compiled(traced.program)(traced.program.consts, *arrays))]
-
-    port = Port(traced, theirs.recording)
-    verdict = Verdict(port, theirs, tolerance)
-    if difference := verdict.first_difference(pairs, results):
-        raise error_for(difference, port)
-
-    ends = {node.twin for node in port.results}
-    inside = len({x.twin for step in port.steps for x in step.results if x.anchor} - ends)
-    worst = max(verdict.comparisons, key=lambda x: x.error / (x.allowed or 1))
-    subject = "The result agrees" if len(pairs) == 1 else f"All {len(pairs)} results agree"
-    others = f"and so {'does' if inside == 1 else 'do'} {counted(inside, 'array')} inside"
+    with reading(reference, args, traced.outline) as theirs:
+        pairs = paired(traced.outline, theirs.outline)
+        arrays = (x.narrow for x in traced.arguments)
+        results = [*map(asnumpy, compiled(traced.program)(traced.program.consts, *arrays))]
+        port = Port(traced, theirs.recording)
+        verdict = Verdict(port, theirs, tolerance)
+        if difference := verdict.first_difference(pairs, results):
+            raise error_for(difference, port)
     unpaired = len(leaves(theirs.outline)) - len(pairs)
-    return (
-        f"{subject} with the reference's, {others if inside else 'and nothing inside matches'}. "
-        f"The largest error is {worst.error:.2g}, where "
-        f"{'rounding explains' if tolerance is None else 'the tolerance allows'} {worst.allowed:.2g}."
-        + f" The reference has {counted(unpaired, 'more result')}, not compared."
-        * bool(unpaired)
-    )
+    return text_of_a_pass(port, verdict.comparisons, unpaired, tolerance)

@@ -1,13 +1,14 @@
 """What can be seen in a difference that no rearrangement repairs."""
 
 from collections.abc import Iterator
-from itertools import combinations, islice, pairwise, permutations
+from itertools import islice, permutations
 
 import numpy as np
 
 from ..._run.arrays import NumPyArray
 from .matching import likely_layouts
 from .recording import SMALLEST, comparable
+from .reorders import axes_to_reverse
 
 
 @np.errstate(all="ignore")
@@ -52,12 +53,10 @@ def _transposes(theirs: NumPyArray, shape: tuple[int, ...]) -> Iterator[NumPyArr
 
 def _moved(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
     allowed = 8 * within * (np.abs(ours) + ours.std())
-    axes = [axis for axis, size in enumerate(ours.shape) if size > 1]
-    choices = [*combinations(axes, 1), *pairwise(axes)]
     for turned in _transposes(theirs, ours.shape):
         if not (wrong := np.abs(turned - ours) > allowed).any():
             return None
-        for some in choices:
+        for some in axes_to_reverse(ours.shape):
             listed = f"{'axes' if some[1:] else 'axis'} {' and '.join(map(str, some))}"
             flipped = np.flip(turned, some)
             is_likely = abs(flipped.flat[0] - ours.flat[0]) <= allowed.flat[0]

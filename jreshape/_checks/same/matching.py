@@ -16,9 +16,10 @@ from ..evaluation import Stepper, primitives_in
 from ..rounding import Comparison, compared
 from ..widening import epsilon
 from .layouts import Layout, Search
-from .recording import MASKED, SMALLEST, Entry, Recording, comparable, summary_of
+from .machine import Machine, Only
+from .recording import MASKED, Entry, Recording, comparable, summary_of
 from .references import Traced
-from .tape import REARRANGEMENTS, Machine, Match, Node, Step, Value, is_float
+from .tape import Match, Node, Step, Value, is_float, is_rearrangement
 
 _NEAR = 2e-3  # of an array's spread. What is further off is another array, not a near miss.
 _CANDIDATES = 6
@@ -127,9 +128,7 @@ class Port(Stepper):
 
     def find(self, node: Node, value: Value) -> Found | None:
         """The reference's array that agrees with this one, or else the one that nearly does."""
-        if node.size < SMALLEST or not isinstance(value.best, jax.Array | np.ndarray):
-            return None
-        if jax.dtypes.issubdtype(node.aval.dtype, jax.dtypes.extended):
+        if not (node.holds_numbers and self.recording.has_any_of(node.size)):
             return None
         summary = summary_of(np.asarray(value.best))
         if not summary or not (entries := self.recording.alike(summary, self.nearness / 2)):
@@ -138,7 +137,7 @@ class Port(Stepper):
         ours, nearest = comparable(ours), None
         spread = float(ours.ravel()[:: 1 + ours.size // 4099].std())
         settled = set()  # Arrays with the same values are tried only until one has a layout.
-        for entry in entries[:_CANDIDATES]:
+        for entry in [x for x in entries if not x.is_rearranged][:_CANDIDATES]:
             if key_of(entry) in settled:
                 continue
             values = self.recording.values(entry)
@@ -164,9 +163,9 @@ class Port(Stepper):
         change: Callable[[Node, Value], Value] = lambda node, value: value,
         *,
         anew: Callable[[Node], object] = lambda node: False,
-        only: str | None = None,
+        only: Only = None,
     ) -> Iterator[tuple[Node, Value]]:
-        """Compute arrays again from the last anchors, except those that are to be computed `anew`."""
+        """Compute arrays again from the last anchors, but for those that `anew` accepts."""
         start = partial(_anchor_value, self.recording)
         return self.machine.replay(targets, lambda x: x.anchor and not anew(x), start, change, only)
 
@@ -197,11 +196,6 @@ def anchored(value: Value, found: Found) -> Value:
         return value
     narrow = np.asarray(value.best).astype(value.narrow.dtype)
     return Value(narrow, found.values.astype(float))
-
-
-def is_rearrangement(node: Node) -> bool:
-    is_new_axis = node.operation == "broadcast_in_dim" and node.size == node.inputs[0].size
-    return node.operation in REARRANGEMENTS or is_new_axis
 
 
 def key_of(entry: Entry) -> object:

@@ -19,8 +19,11 @@ from .lines import Line
 MASKED = -1e6  # What is below this is a mask's fill, which two programs may choose differently.
 SMALLEST = 4  # elements. Fewer could agree by chance.
 
-# The values that are held at a time take this many bytes, or as much as 16 of the largest array.
-_HELD_BYTES, _HELD_ARRAYS = 2**25, 16
+# The values that are held at a time take this many bytes, or as much as 24 of the largest array.
+_HELD_BYTES, _HELD_ARRAYS = 2**25, 24
+
+_REARRANGEMENTS = {"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unflatten"}
+_REARRANGEMENTS |= {"squeeze", "unsqueeze"}
 
 
 class Summary(NamedTuple):
@@ -104,6 +107,14 @@ class Entry:
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether it is only another layout of its input, which is then enough to match."""
+        source = self.inputs[0].summary if self.inputs else None
+        is_alike = source and self.summary and source.key == self.summary.key
+        is_of_weight = bool(self.inputs) and self.inputs[0].origin is WEIGHT
+        return bool(is_alike) and not is_of_weight and self.origin.operation in _REARRANGEMENTS
+
 
 class _Enough(BaseException):
     """Ends a run of the reference early. Its `except Exception` does not catch this."""
@@ -136,7 +147,7 @@ class Recording:
             values = asnumpy(array)
             if jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize > 1:
                 self.epsilon = max(self.epsilon, float(jnp.finfo(values.dtype).eps))
-            if self._index(entry, values):
+            if self._index(entry, values) and not entry.is_rearranged:
                 self._largest = max(self._largest, values.nbytes)
                 self._is_full = self._is_full or not self._hold(number, values)
         return number
@@ -159,8 +170,8 @@ class Recording:
         distances = {x: summary.distance(x.summary) for x in self._by_size[summary.size]}  # type: ignore[arg-type]
         return sorted((x for x in distances if distances[x] <= within), key=distances.__getitem__)
 
-    def is_at_hand(self, entry: Entry) -> bool:
-        return entry.kept is not None or entry.number in self._held
+    def has_any_of(self, size: int) -> bool:
+        return bool(self._by_size[size])
 
     def values(self, entry: Entry) -> NumPyArray:
         if entry.kept is not None:
@@ -170,15 +181,27 @@ class Recording:
             first = entry.number - 4  # The port may compute in a slightly different order.
 
             def hold(other: Entry, array: Any, parts: Parts) -> bool:
-                is_wanted = other.number >= first and other.summary and other.kept is None
+                is_new = other.summary and other.kept is None and not other.is_rearranged
+                is_wanted = other is entry or (other.number >= first and is_new)
                 return not is_wanted or self._hold(other.number, asnumpy(array))
 
             self._run_again(hold)
         return self._held[entry.number]
 
-    def add_details(self, entries: Collection[Entry]) -> None:
-        """Keep the values of these entries and their inputs, and add the steps inside them."""
-        wanted = {*entries, *(x for entry in entries for x in entry.inputs)}
+    def add_details(self, entries: Collection[Entry], later: Collection[Entry]) -> None:
+        """Keep the values around some entries, and add the steps inside them.
+
+        That is their own values, those that they come from since the last layer with weights, and
+        the weights of the `later` entries.
+        """
+        wanted = {*entries, *(x for entry in later for x in entry.inputs if x.origin is WEIGHT)}
+        for entry in [y for x in entries for y in x.inputs]:
+            for _ in range(8):
+                weights = [x for x in entry.inputs if x.origin is WEIGHT]
+                wanted |= {entry, *weights}
+                if weights or not entry.inputs:
+                    break
+                entry = entry.inputs[0]
         last = max((entry.number for entry in wanted), default=0)
 
         def keep(entry: Entry, array: Any, parts: Parts) -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
@@ -69,7 +70,7 @@ def _on_host(x: Any) -> NumPyArray:
     return np.array(asnumpy(jax.random.key_data(x) if _is_key(x) else x))
 
 
-def read_saved(saved: Mapping[Any, Any], ours: Outline) -> Reference:
+def _read_saved(saved: Mapping[Any, Any], ours: Outline) -> Reference:
     arrays, outline = flattened(saved_results(saved, ours)())
     results = [*map(_on_host, arrays)]
 
@@ -83,37 +84,47 @@ def read_saved(saved: Mapping[Any, Any], ours: Outline) -> Reference:
     return Reference(results, outline, Recording(run))
 
 
-def read_function(function: Callable[..., object], args: Sequence[object]) -> Reference:
-    if "torch" in sys.modules:
-        from . import pytorch
-    else:
-        pytorch = None  # type: ignore[assignment]
+@contextmanager
+def reading(reference: Any, args: Sequence[object], ours: Outline) -> Iterator[Reference]:
+    """The reference may be run within this block. At its end, it is as it was before."""
+    if isinstance(reference, Mapping):
+        yield _read_saved(reference, ours)
+        return
+    pytorch = import_module(".pytorch", __package__) if sys.modules.get("torch") else None
+    modules_restored = pytorch.modules_restored() if pytorch else nullcontext()
+    with models_restored(), modules_restored, jax.default_matmul_precision("float32"):
+        yield _read_function(reference, args, pytorch)
 
-    @contextmanager
-    def unchanged() -> Iterator[None]:
-        modules_restored = pytorch.modules_restored() if pytorch else nullcontext()
-        with models_restored(), modules_restored, jax.default_matmul_precision("float32"):
-            yield
 
-    given = pytorch.arguments_for(function, args) if pytorch else args
-    with unchanged():
-        arrays, outline = flattened(function(*_copied(given)))
-        results = [*map(_on_host, arrays)]
-        again = [*map(_on_host, flattened(function(*_copied(given)))[0])]
-    _refuse_if_different(results, again, outline)
+def _read_function(
+    function: Callable[..., object], args: Sequence[object], pytorch: Any
+) -> Reference:
+    args = pytorch.arguments_for(function, args) if pytorch else args
+    arrays, outline = flattened(function(*_copied(args)))
+    if not (results := [*map(_on_host, arrays)]):
+        raise ShapeError("the reference returns no array, so there is nothing to compare.")
 
-    def watched(note: Note) -> Outcome:
-        if not pytorch:
-            return _only(results, note, note(np.zeros(()), ARGUMENT))
-        watcher = pytorch.Watcher(note, copies := _copied(given))
-        with unchanged():
-            with watcher.watching():
-                arrays, _ = flattened(function(*copies))
-            return Outcome([*map(_on_host, arrays)], [*map(watcher.number_of, arrays)])
+    def called_again(note: Note | None = None) -> Outcome:
+        copies = _copied(args)
+        watcher = pytorch.Watcher(note, copies) if pytorch and note else None
+        with watcher.watching() if watcher else nullcontext():
+            again, _ = flattened(function(*copies))
+        if watcher:
+            return Outcome([*map(_on_host, again)], [*map(watcher.number_of, again)])
+        values = [*map(_on_host, again)]
+        return _only(values, note, note(np.zeros(()), ARGUMENT)) if note else Outcome(values, [])
 
     is_jax = any(isinstance(x, jax.Array) for x in arrays)
     stepwise = _stepwise(function, args, results) if is_jax else None
-    return Reference(results, outline, Recording(stepwise or watched))
+    recording = Recording(stepwise or called_again)
+    # Being watched can change how it rounds, so then it is called once more.
+    is_in_doubt = stepwise or _first_unlike(results, recording.results, outline)
+    if is_in_doubt and (name := _first_unlike(results, called_again().arrays, outline)):
+        raise ShapeError(
+            f"the reference's {name} differs from call to call. Turn off its dropout with "
+            "model.eval(), give it a fixed seed, and let it keep no cache between calls."
+        )
+    return Reference(results, outline, recording)
 
 
 def _only(results: list[NumPyArray], note: Note, source: int) -> Outcome:
@@ -132,19 +143,18 @@ def _copied(args: Sequence[object]) -> Sequence[object]:
     return copies
 
 
-def _refuse_if_different(
+def _first_unlike(
     first: list[NumPyArray], second: list[NumPyArray], outline: Outline
-) -> None:
-    if not first:
-        raise ShapeError("the reference returns no array, so there is nothing to compare.")
-    is_alike = [x.shape for x in first] == [x.shape for x in second]
-    for name, n in leaves(outline):
-        # A GPU may add up in another order each time.
-        if not (is_alike and compared(second[n], first[n], FLOAT32_EPSILON).is_rounding):
-            raise ShapeError(
-                f"the reference's {name} differs from call to call. Turn off its dropout with "
-                "model.eval(), give it a fixed seed, and let it keep no cache between calls."
-            )
+) -> str | None:
+    """The name of a result in which two calls differ. A GPU may add in another order each time."""
+    if [x.shape for x in first] != [x.shape for x in second]:
+        return "result"
+    unlike = (
+        x
+        for x, n in leaves(outline)
+        if not compared(second[n], first[n], FLOAT32_EPSILON).is_rounding
+    )
+    return next(unlike, None)
 
 
 def _stepwise(

@@ -3,318 +3,219 @@
 A wrong layout keeps its values, so it still matches. The next operation is the one that differs.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache, partial
-from itertools import accumulate, combinations, islice, pairwise, permutations, product
-from operator import mul
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from itertools import combinations, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray
-from .layouts import Layout
-from .lines import Line
-from .matching import anchored, is_rearrangement, key_of
-from .patterns import find_layout
-from .recording import Entry, summary_of
-from .stretch import Stretch, has_weights, is_activation, is_moved, is_weight
-from .tape import Node, Step, Value, ancestors
+from . import fixes, reorders
+from .layouts import Dims
+from .matching import anchored, key_of
+from .recording import SMALLEST, Entry, summary_of
+from .reorders import Reorder, reordered
+from .stretch import Stretch, has_weights, is_activation, is_weight
+from .tape import Node, Value, ancestors, is_rearrangement
 
-# It gives an array's elements in another order, and raises ValueError if it does not apply.
-Reorder: TypeAlias = Callable[[NumPyArray], NumPyArray]
-
-_TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1.5e9, 8  # The search ends when any of these is used up.
-
-
-class Repair(NamedTuple):
-    """A rearrangement with which the port agrees with its reference past this line."""
-
-    file: str
-    line: int
-    pattern: str
-    sizes: dict[str, int]
-
-
-class Fix(NamedTuple):
-    """What was tried with success. Only a rearrangement has a `repair`."""
-
-    step: Step
-    text: str
-    repair: Repair | None = None
+_TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1e9, 8  # The search ends when any of these is used up.
 
 
 class _Trial(NamedTuple):
+    """`reorder` may reverse axes, or exchange the array for its `partner`."""
+
     node: Node
     reorder: Reorder
-    reversed_axes: tuple[int, ...] = ()
+    reversed_axes: Dims = ()
+    partner: Node | None = None
+
+    def change(self, group: Collection[Node], node: Node, value: Value) -> Value:
+        return Value(reordered(self.reorder, np.asarray(value.narrow))) if node in group else value
 
 
-def _merged(order: tuple[int, ...], x: NumPyArray) -> NumPyArray:
-    """A reshape that follows should have merged the axes in this order."""
-    return x.transpose(order).reshape(x.shape)
-
-
-def _split(order: tuple[int, ...], x: NumPyArray) -> NumPyArray:
-    """The reshape before should have split the axes off in this order."""
-    return x.reshape(x.transpose(order).shape).transpose(np.argsort(order))
-
-
-def _swapped(axis: int, sizes: tuple[int, ...], x: NumPyArray) -> NumPyArray:
-    """One axis has four factors, of which the middle two change places."""
-    factored = x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
-    return factored.swapaxes(axis + 1, axis + 2).reshape(x.shape)
-
-
-def _orders(shape: Sequence[int]) -> list[tuple[int, ...]]:
-    """The transposes that move elements, those that move the fewest and the last axes first."""
-    axes = [axis for axis, size in enumerate(shape) if size > 1][-6:]
-    moves = (dict(zip(axes, order, strict=True)) for order in permutations(axes))
-    orders = [tuple(move.get(axis, axis) for axis in range(len(shape))) for move in moves]
-    return sorted(orders, key=lambda x: (x[:1] != (0,), sum(b != a + 1 for a, b in pairwise(x))))
-
-
-def _is_regrouping(node: Node) -> bool:
-    """Whether it is a reshape that splits or merges axes."""
-    sizes = ([n for n in x.shape if n > 1] for x in (node, *node.inputs[:1]))
-    return node.operation == "reshape" and next(sizes) != next(sizes)
-
-
-def _descendants(nodes: Iterable[Node], among: Iterable[Node]) -> dict[Node, None]:
-    sources, found = set(nodes), dict[Node, None]()
+def _descendants(sources: Collection[Node], among: Iterable[Node]) -> dict[Node, None]:
+    found: dict[Node, None] = {}
     for node in among:
         if node not in sources and any(x in sources or x in found for x in node.inputs):
             found[node] = None
     return found
 
 
+def _laid_out_before(node: Node) -> list[Node]:
+    """The weight of the last layer on the way to `node`, and the rearrangements since."""
+    chain = [node]
+    while len(chain) < 16 and not has_weights(chain[-1]):
+        if not (inputs := [x for x in chain[-1].inputs if not is_weight(x) and x.is_data]):
+            break
+        chain.append(max(inputs, key=lambda x: (x.size, x.number)))
+    weights = [*filter(is_weight, chain[-1].inputs)] * has_weights(chain[-1])
+    return [*weights, *(y for x in chain if is_rearrangement(x) for y in (x, x.inputs[0]))]
+
+
 class Repairer:
+    """Searches for a fix.
+
+    Attributes:
+        values: Those of the arrays in and around the stretch's start, as the port is now.
+    """
+
     def __init__(self, stretch: Stretch) -> None:
-        self._stretch, self._port = stretch, stretch.port
-        self._twins = cache(self._twins_of)
-        start = stretch.start
+        self._stretch, self._port, start = stretch, stretch.port, stretch.start
         feeding = dict.fromkeys(x for node in start for x in node.inputs if x not in start)
-        self._feeding = sorted((x for x in feeding if x.size >= 4), key=lambda x: not is_weight(x))
-        earlier = [y for x in self._feeding if not is_weight(x) for y in self._rearranged_before(x)]
-        self._sites = list(dict.fromkeys([*self._feeding, *earlier, *start]))
-        first = min((x.number for x in self._sites if is_activation(x) and x.step), default=0)
-        between = _descendants(self._sites, ancestors(start, lambda x: x.number < first))
-        self._region = sorted({*between, *start}, key=lambda x: x.number)
-        needed = list({*self._sites, *self._region, *(y for x in self._region for y in x.inputs)})
+        self._feeding = [x for x in feeding if x.size >= SMALLEST]
+        earlier = [y for x in self._feeding if not is_weight(x) for y in _laid_out_before(x)]
+        sites = dict.fromkeys([*earlier, *self._feeding, *start])
+        self._sites = sorted(sites, key=lambda x: not is_weight(x))
+        first = min((x.number for x in sites if is_activation(x) and x.step), default=0)
+        self._region = ancestors(start, lambda x: x.number < first or not x.step)
+        needed = [*{*sites, *self._region, *(y for x in self._region for y in x.inputs)}]
         values = self._port.values_of(needed, only="narrow")
-        self.values = {x: Value(value.narrow) for x, value in zip(needed, values, strict=True)}
+        self.values = {
+            x: np.asarray(y.narrow) for x, y in zip(needed, values, strict=True) if x.holds_numbers
+        }
+        self._starts = {x: Value(y.narrow) for x, y in zip(needed, values, strict=True)}
+        self._sites = [x for x in self._sites if x in self.values and x.size >= SMALLEST]
 
-    @staticmethod
-    def _rearranged_before(node: Node) -> list[Node]:
-        """The last rearrangements on the way to `node`, with the arrays that they start from."""
-        chain = [node]
-        while len(chain) < 12 and not has_weights(chain[-1]):
-            if not (inputs := [x for x in chain[-1].inputs if x.is_data and x.size >= 4]):
-                break
-            chain.append(max(inputs, key=lambda x: (x.size, x.number)))
-        return [y for x in chain if is_rearrangement(x) for y in (x, x.inputs[0])]
-
-    def _twins_of(self, summary: object) -> list[Entry]:
-        recording = self._port.recording
-        return sorted(recording.alike(summary, self._port.nearness / 100), key=lambda x: -x.number)  # type: ignore[arg-type]
-
-    def _as_twin(self, which: int, order: tuple[int, ...], x: NumPyArray) -> NumPyArray:
-        """The same values as the reference has them, with their axes in this order."""
+    def _twins_of(self, x: NumPyArray) -> list[Entry]:
+        """The reference's arrays with these values that go into its lost stretch, last first."""
         summary = summary_of(x)
-        if not summary or which >= len(twins := self._twins(summary)):
-            raise ValueError
-        theirs = self._port.recording.values(twins[which])
-        return theirs.transpose(order).reshape(x.shape).astype(x.dtype)
+        alike = self._port.recording.alike(summary, self._port.nearness / 100) if summary else []
+        return sorted((x for x in alike if x.kept is not None), key=lambda x: -x.number)
 
     def _trials(self) -> Iterator[_Trial]:
         """First the reference's own layouts, and then the usual mistakes."""
-
-        def cuts(shape: Iterable[int]) -> set[int]:
-            return {1, *accumulate(shape, mul)}
-
-        known = [x for x in self._sites if x not in self._stretch.start]
-        for node in known:
-            summary = summary_of(np.asarray(self.values[node].narrow))
-            for which, twin in enumerate(self._twins(summary)[:3] if summary else ()):
-                for order in _orders(twin.shape):
-                    ours, theirs = cuts(node.shape), cuts(twin.shape[axis] for axis in order)
-                    if ours <= theirs or theirs <= ours:
-                        yield _Trial(node, partial(self._as_twin, which, order))
-        for node in self._feeding:
-            axes = [axis for axis, size in enumerate(node.shape) if size > 1]
-            for some in (*combinations(axes, 1), *pairwise(axes)):
-                yield _Trial(node, partial(np.flip, axis=some), some)
-        for node in filter(_is_regrouping, self._sites):
-            yield from (_Trial(node, partial(_split, x)) for x in _orders(node.shape)[1:25])
+        feeding = [x for x in self._sites if x in self._feeding]
+        for node in (x for x in self._sites if x not in self._stretch.start):
+            options = reorders.as_the_reference_has_it(self.values[node], self._twins_of)
+            yield from (_Trial(node, reorder) for reorder in options)
+        for node, partner in combinations(feeding, 2):
+            if node.aval == partner.aval:
+                swap = partial(_other_of, self.values[node], self.values[partner])
+                yield _Trial(node, swap, partner=partner)
+        for node in (x for x in self._sites if x.operation == "reshape"):
+            yield from (_Trial(node, x) for x in reorders.split_otherwise(node.shape))
             if (source := node.inputs[0]) in self.values:
-                yield from (
-                    _Trial(source, partial(_merged, x)) for x in _orders(source.shape)[1:25]
-                )
-        shapes = [x.shape for x in (*self._sites, *self._stretch.goals)]
+                yield from (_Trial(source, x) for x in reorders.merged_otherwise(source.shape))
+        for node in feeding:
+            for axes in reorders.axes_to_reverse(node.shape):
+                yield _Trial(node, partial(np.flip, axis=axes), axes)
+        shapes = [x.shape for x in self._sites] + [x.shape for x in self._stretch.goals]
         sizes = sorted({2, 3, *(n for shape in shapes for n in shape[1:] if n > 1)})
-        for node in filter(is_activation, self._sites):
-            if node in self._feeding or any(x.operation in ("slice", "split") for x in node.users):
-                for axis, length in reversed(list(enumerate(node.shape))):
-                    for factors in _factors(length, sizes):
-                        yield _Trial(node, partial(_swapped, axis, factors))
+        is_cut = [x for x in self._sites if any(y.operation in ("slice", "split") for y in x.users)]
+        for node in dict.fromkeys(x for x in (*is_cut, *feeding) if not is_weight(x)):
+            yield from (_Trial(node, x) for x in reorders.with_factors_swapped(node.shape, sizes))
 
-    def fix(self) -> Fix | None:
-        goals = [x for x in self._stretch.goals if x.summary]
-        goals = [x for x in goals if not any(self._reached(y, [x]) for y in self.values.values())]
+    def fix(self) -> fixes.Fix | None:
+        reached = {x for y in self.values.values() for x in self._among(self._stretch.goals, y)}
+        goals = [x for x in self._stretch.goals if x not in reached]
         tried, elements, long_trials = set(), 0, 0
         for trial in islice(self._trials(), _TRIALS):
-            before = np.asarray(self.values[trial.node].narrow)
-            after = _reordered(trial.reorder, before)
-            key = trial.node, hash(after.ravel()[:: 1 + after.size // 4099].tobytes())
-            if key in tried or np.array_equal(after, before):
+            after = reordered(trial.reorder, self.values[trial.node])
+            key = trial.node, after.flat[np.linspace(0, after.size - 1, 997, dtype=int)].tobytes()
+            if key in tried or np.array_equal(after, self.values[trial.node]):
                 continue
             tried.add(key)
-            for group in self._groups(trial.node):
-                change = partial(_changed, group, trial.reorder)
+            for group in self._groups(trial):
                 moved = _descendants(group, self._region)
-                is_start = lambda x, moved=moved: x in self.values and x not in moved  # noqa: E731
-                replay = self._port.machine.replay(
-                    list(moved), is_start, self.values.__getitem__, change, "narrow"
-                )
                 elements += sum(x.size for x in moved)
-                if any(self._reached(value, goals) for _, value in replay):
+                if self._reaches(goals, moved, partial(trial.change, group)):
                     long_trials += 1
-                    if self._lasts(group, change) and (fix := self._described(trial, after)):
+                    if fix := self._lasting_fix(trial, group, after):
                         return fix
             if elements > _ELEMENTS or long_trials >= _LONG_TRIALS:
                 break
         return None
 
-    def _reached(self, value: Value, goals: list[Entry]) -> bool:
-        """A quick test of whether this may be one of the arrays that the port lacked."""
-        alike = [x.summary for x in goals if x.summary and x.size == np.size(value.narrow)]
-        summary = summary_of(np.asarray(value.narrow)) if alike else None
-        within = self._port.nearness / 20
-        return bool(summary and any(summary.distance(x) <= within for x in alike))
-
-    def _groups(self, node: Node) -> list[frozenset[Node]]:
+    def _groups(self, trial: _Trial) -> list[frozenset[Node]]:
         """The array alone, and with those that other calls of its line make or use.
 
         Queries and keys, for example, agree again only once both are split rightly.
         """
 
-        def roles(x: Node) -> set[object]:
+        def roles(x: Node) -> list[object]:
             made = [(x.step.instruction, x.step.results.index(x))] if x.step else []
-            return {*made, *((s.instruction, -1 - s.operands.index(x)) for s in x.users[:1])}
+            return [*made, *((s.instruction, -1 - s.operands.index(x)) for s in x.users[:1])]
 
-        others = [x for x in self._sites if len(x.shape) == len(node.shape) and x is not node]
-        groups = [{x for x in others if role in roles(x)} for role in roles(node)]
-        return list(dict.fromkeys(frozenset([node, *group]) for group in [set(), *groups]))
+        if trial.partner:
+            return [frozenset([trial.node, trial.partner])]
+        others = [x for x in self._sites if len(x.shape) == len(trial.node.shape)]
+        groups = [[x for x in others if role in roles(x)] for role in roles(trial.node)]
+        groups += [[*filter(is_weight, others)]] * is_weight(trial.node)
+        return [*dict.fromkeys(frozenset([trial.node, *group]) for group in [[], *groups])]
 
-    def _lasts(self, group: frozenset[Node], change: Callable[[Node, Value], Value]) -> bool:
+    def _among(self, entries: list[Entry], x: NumPyArray) -> list[Entry]:
+        """A quick test for the entries that may have these values."""
+        alike = {entry: entry.summary for entry in entries if entry.size == x.size}
+        summary, within = summary_of(x) if alike else None, self._port.nearness / 20
+        return [
+            x for x, own in alike.items() if summary and own and summary.distance(own) <= within
+        ]
+
+    def _reaches(
+        self, goals: list[Entry], moved: Collection[Node], change: Callable[[Node, Value], Value]
+    ) -> bool:
+        def is_start(node: Node) -> bool:
+            return node in self._starts and node not in moved
+
+        replay = self._port.machine.replay(
+            [*moved], is_start, self._starts.__getitem__, change, "narrow"
+        )
+        return any(self._among(goals, np.asarray(y.narrow)) for x, y in replay if x in self.values)
+
+    def _lasting_fix(
+        self, trial: _Trial, group: frozenset[Node], after: NumPyArray
+    ) -> fixes.Fix | None:
+        node, also = trial.node, ""
+        if not self._lasts(trial, group, group):
+            # One line that loads the weights can get all of them wrong.
+            layers = [*filter(has_weights, self._stretch.nodes)][:16]
+            weights = [x for y in layers for x in y.inputs if is_weight(x)]
+            later = {x for x in weights if len(x.shape) == len(node.shape)} - group
+            if not is_weight(node) or trial.partner or not self._lasts(trial, group, group | later):
+                return None
+            also = ", and the later weights likewise"
+        user = next((x for x in node.users if x.results[0] in self._region), node.users[0])
+        if trial.partner:
+            return fixes.exchange(node, trial.partner, user)
+        if trial.reversed_axes:
+            fix = fixes.reversal(node, trial.reversed_axes, user)
+        else:
+            fix = fixes.rearrangement(self._port, node, after, user)
+        return fix and fix._replace(text=fix.text + also)
+
+    def _lasts(self, trial: _Trial, group: frozenset[Node], changed: frozenset[Node]) -> bool:
         """Whether they agree to the result, past two more layers, or to the line's next call."""
         port = self._port
-        moved = _descendants(group, (x for step in port.steps for x in step.results))
-        layers = dict.fromkeys(group, -int(any(map(is_weight, group))))
-        for node in moved:
+        nodes = [x for step in port.steps for x in step.results]
+        layers = dict.fromkeys(group, -int(is_weight(trial.node)))
+        for node in _descendants(group, nodes):
             layers[node] = max(layers[x] for x in node.inputs if x in layers) + has_weights(node)
-        users = {step for x in group for step in (x.step, *x.users) if step}
-        instructions = {step.instruction for step in users if step.lines}
-        agreeing: dict[Node, Entry] = {}
+        own = {step for x in group for step in (x.step, *x.users) if step and step.lines}
+        instructions, moved = {step.instruction for step in own}, _descendants(changed, nodes)
+        agreeing = set()
 
         def matched(node: Node, value: Value) -> Value:
             if node not in moved:
-                return change(node, value)
+                return trial.change(changed, node, value)
             if is_rearrangement(node):
-                agreeing.update({node: agreeing[x] for x in node.inputs[:1] if x in agreeing})
+                agreeing.update([node] * (node.inputs[0] in agreeing))
             elif (found := port.find(node, value)) and found.agrees:
-                if key_of(found.match.entry) not in port.agreed:
-                    agreeing[node] = found.match.entry
+                agreeing.update([node] * (key_of(found.match.entry) not in port.agreed))
                 return anchored(value, found) if found.can_replace else value
             return value
 
-        targets = [x for x in moved if layers[x] <= 3]
+        targets = [x for x, depth in layers.items() if depth <= 3]
         for node, _ in port.replay(targets, matched, anew=moved.__contains__):
-            if node in agreeing:
-                is_called_again = any(
-                    x.instruction in instructions and x not in users for x in node.users
+            if node in agreeing and node in layers:
+                is_next_call = any(
+                    x.instruction in instructions and x not in own for x in node.users
                 )
-                if layers[node] >= 2 or is_called_again or node is self._stretch.difference.node:
+                if layers[node] >= 2 or is_next_call or node is self._stretch.difference.node:
                     return True
         return False
 
-    def _described(self, trial: _Trial, after: NumPyArray) -> Fix | None:
-        node = trial.node
-        if trial.reversed_axes:
-            step = node.step if node.step and not is_weight(node) else self._user(node)
-            axes = " and ".join(map(str, trial.reversed_axes))
-            return Fix(step, f"the {_noun(node)} is reversed along axis {axes}")
-        return rearranged(self._stretch, node, after, self._user(node))
 
-    def _user(self, node: Node) -> Step:
-        return next((x for x in node.users if x.results[0] in self._region), node.users[0])
-
-
-def _factors(length: int, sizes: list[int]) -> Iterator[tuple[int, ...]]:
-    """Ways to see an axis as heads, halves, or the three parts of a fused projection."""
-    for a in (n for n in sizes if length % n == 0 and n < length):
-        yield from [(1, a, -1, 1), (1, -1, a, 1)]
-    for a, b in product((2, 3), sizes):
-        if length % (a * b) == 0 and a * b < length:
-            yield from [(1, a, b, -1), (1, b, a, -1), (1, a, -1, b), (1, -1, a, b)]
-        if length % b == 0 and b % a == 0 and a < b < length:
-            yield from [(-1, a, b // a, 1), (-1, b // a, a, 1)]
-
-
-def _reordered(reorder: Reorder, x: NumPyArray) -> NumPyArray:
-    with suppress(ValueError):
-        return reorder(x)
-    return x
-
-
-def _changed(group: frozenset[Node], reorder: Reorder, node: Node, value: Value) -> Value:
-    return Value(_reordered(reorder, np.asarray(value.narrow))) if node in group else value
-
-
-def _noun(node: Node) -> str:
-    return f"{node.shape} {'weight' if is_weight(node) else 'array'}"
-
-
-def rearranged(stretch: Stretch, node: Node, wanted: NumPyArray, user: Step) -> Fix | None:
-    """Say at which line, and by which pattern, `node` becomes `wanted`."""
-    port, chain = stretch.port, [node]
-    while is_rearrangement(chain[0]):
-        chain.insert(0, chain[0].inputs[0])
-    while len(chain[-1].users) == 1 and is_rearrangement(chain[-1].users[0].results[0]):
-        chain.append(chain[-1].users[0].results[0])
-    # The fault is likeliest where axes were last split or merged, or else transposed.
-    moves = [x for x in chain[1:] if x.operation in ("reshape", "transpose") and x.step.lines]
-    blamed = max(moves, key=lambda x: (_is_regrouping(x), x.number), default=None)
-    step = (
-        blamed.step
-        if blamed
-        else node.step
-        if node.step and not is_weight(node) and is_moved(node)
-        else user
-    )
-    ways = [(node, node, "the {} is rearranged by {}")]
-    if blamed:
-        own = [n for n, x in enumerate(chain) if n and x.step.lines[:1] == step.lines[:1]]
-        first, last = chain[own[0] - 1], chain[max(own[-1], chain.index(node))]
-        ways.insert(0, (first, last, "the {} is rearranged by {} instead"))
-    for source, target, wording in ways:
-        before = np.asarray(port.values_of([source])[0].best)
-        change = lambda x, value: Value(wanted) if x is node else value  # noqa: E731
-        after = wanted if target is node else np.asarray(port.values_of([target], change)[0].best)
-        before = before.astype(after.dtype)
-        for x, note in [(before, ""), (before.ravel(), ", flattened,")]:
-            if (note and target is not node) or not (layout := _layout(x, after)):
-                continue
-            pattern, sizes = layout.pattern()
-            how = ", ".join([f'"{pattern}"', *(f"{name}={n}" for name, n in sizes.items())])
-            line = next(iter(step.lines), Line("", 0))
-            text = wording.format(_noun(source) + note, how)
-            return Fix(step, text, Repair(*line, pattern, sizes))
-    return None
-
-
-def _layout(a: NumPyArray, b: NumPyArray) -> Layout | None:
-    with suppress(ShapeError):
-        return find_layout(a, b)
-    return None
+def _other_of(a: NumPyArray, b: NumPyArray, x: NumPyArray) -> NumPyArray:
+    """Whichever of `a` and `b` is further from `x`."""
+    return max(a, b, key=lambda y: np.abs(y.astype(float) - x.astype(float)).sum())

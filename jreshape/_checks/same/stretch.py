@@ -46,7 +46,7 @@ class Stretch:
     def __init__(self, port: Port, difference: Difference) -> None:
         self.port, self.difference = port, difference
         self._divide()
-        port.recording.add_details(self.entries[:_ENTRIES])
+        port.recording.add_details(self.entries[:_ENTRIES], self.entries[: 16 * _ENTRIES])
         if any(entry.parts for entry in self.entries):  # They may show that more agrees.
             port.values_of(self.start, self._matched)
             self._divide()

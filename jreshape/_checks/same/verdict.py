@@ -15,6 +15,7 @@ import numpy as np
 from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray
 from ..rounding import Comparison, as_float64, compared, differs, distance
+from .machine import ROUNDINGS
 from .matching import Port, key_of, progress
 from .recording import Entry, comparable
 from .references import Reference
@@ -23,7 +24,7 @@ from .tape import Node, Value, ancestors, is_float
 
 _DRAWS = 16  # of the rounding error, at least, over all elements, before a difference counts
 _INSIDE = "array there"
-_DECISIONS = frozenset({"sort", "top_k", "approx_top_k", "floor", "ceil", "round", "sign"})
+_DECISIONS = ROUNDINGS | {"sort", "top_k", "approx_top_k"}
 
 
 class Difference(NamedTuple):

@@ -1,0 +1,74 @@
+"""Which steps of the port are at fault, and what is wrong with them."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+
+from ..._run.arrays import NumPyArray
+from .fixes import Fix, rearrangement
+from .hints import relation
+from .matching import key_of
+from .repairs import Repairer
+from .stretch import Stretch, is_activation, is_moved, is_weight
+from .tape import Node, Step, ancestors, is_float
+
+
+def finding(stretch: Stretch) -> Fix | None:
+    """A fix that was tried, or else what can be seen in the difference."""
+    port, difference, node = stretch.port, stretch.difference, stretch.difference.node
+    if node.step and node.twin and key_of(node.twin) == key_of(difference.entry):
+        wanted = port.recording.values(difference.entry)
+        is_fixable = not np.array_equal(wanted, port.values_of([node])[0].best)
+        if is_fixable and (fix := rearrangement(port, node, wanted, node.step)):
+            return fix._replace(text=f"fix: they agree if {fix.text}.")
+    elif stretch.start:
+        repairer = Repairer(stretch)
+        if not difference.is_slight and (fix := repairer.fix()):
+            return fix._replace(text=f"fix: they agree here if {fix.text}.")
+        if seen := _seen(stretch, repairer.values):
+            return seen
+    text = relation(difference.ours, difference.theirs, port.nearness / 20)
+    return Fix([], f"Your {difference.name} {text}.") if text else None
+
+
+def _seen(stretch: Stretch, values: dict[Node, NumPyArray]) -> Fix | None:
+    """A simple relation between the first arrays that are lost on either side."""
+    feeding = [y for x in stretch.start[:1] for y in x.inputs if is_activation(y)]
+    for entry in [x for x in stretch.goals if x.is_data and x.summary][:3]:
+        theirs = stretch.port.recording.values(entry)
+        nodes = [x for x in stretch.start if x.size == entry.size and not is_moved(x)][:4]
+        # On one line, the last array is the likeliest to be meant as the reference's.
+        lines = groupby(nodes, lambda x: x.made_by.lines[:1])
+        nodes = [x for _, run in lines for x in reversed(list(run))]
+        for node in (x for x in (*nodes, *feeding) if x in values and x.step):
+            if text := relation(values[node], theirs, stretch.port.nearness / 20):
+                return Fix([node.made_by], f"Your {node.shape} array {text}.")
+    return None
+
+
+def suspects(stretch: Stretch) -> Iterator[Step | None]:
+    """The steps that may be at fault, the likeliest first."""
+    start, lost = stretch.start, set(stretch.nodes)
+    first = next(
+        (x for x in start if not is_moved(x)), start[0] if start else stretch.difference.node
+    )
+    line = first.step.lines[:1] if first.step else []
+    on_the_line = [x for x in start if x.made_by.lines[:1] == line][:6] or [first]
+    inputs = [y for x in (*start[:1], *on_the_line) for y in x.inputs if y not in start]
+    # A table of positions or a mask is suspect if it agrees nowhere on its way.
+    tables = ancestors((x for x in inputs if not is_activation(x) and x.size > 1), is_activation)
+    is_vouched_for = any(x.twin and is_float(x.aval) and x.size > max(x.shape) for x in tables)
+    computed = [x for x in tables if x in lost and x.step and x.size > 1 and not is_moved(x)]
+    computed = [x for x in computed if x.operation != "iota" and not _is_of_weights(x)]
+    yield from (x.step for x in computed[:1] if not is_vouched_for)
+    yield first.step
+    yield from (x.step for x in start[:1])
+    # An operation that is missing belongs on the line of the last agreement.
+    agreeing = sorted((x for x in inputs if is_activation(x)), key=lambda x: -x.number)
+    yield from (x.step for x in (*agreeing[:1], *computed, *start, *agreeing, *stretch.nodes))
+    yield from (x.step for x in reversed(ancestors([stretch.difference.node])) if not start)
+
+
+def _is_of_weights(node: Node) -> bool:
+    return not node.is_from_integers and all(is_weight(x) or x.size == 1 for x in node.inputs)
