@@ -192,5 +192,22 @@ def padded():
     show_ratios("Padded pooling inside jit: speed-up over the best hand-written code", cases)
 
 
+def dropped():
+    """Every pooled axis is one too long, and its last element is left out."""
+    cases = {}
+    for case, reduction in itertools.product(list(CASES)[1::2], ("max", "mean")):
+        shape, window = CASES[case]
+        x = random_array([size + (k > 1) for size, k in zip(shape, window, strict=True)])
+        options = {"pattern": pattern_of(window), "reduction": reduction}
+        kept = tuple(map(slice, shape))
+        functions = {
+            "jreshape": partial(jrs.reduce, remainder="drop", **options),
+            "einops": lambda x, kept=kept, options=options: einops.reduce(x[kept], **options),
+            "reduce_window": partial(reduce_window, window=window, reduction=reduction),
+        }
+        cases[f"{case}, {reduction}"] = over_each(race_jitted(functions, x))
+    show_ratios("Pooling that drops a remainder, inside jit: speed-up", cases)
+
+
 if __name__ == "__main__":
-    main(inside_jit, gradient, overlapping, long_axes, without_jit, padded)
+    main(inside_jit, gradient, overlapping, long_axes, without_jit, padded, dropped)

@@ -176,6 +176,32 @@ def test_a_long_chunk_is_sliced_only_where_no_convolution_can_take_it_in(one_dev
 
 
 @pytest.mark.parametrize(
+    ("pattern", "channels", "dtype", "skips_crop"),
+    [
+        (POOL, 16, "float32", True),
+        (POOL, 15, "float32", False),
+        (POOL, 16, "bfloat16", False),
+        ("b (p h) (w q) c -> b h w c", 16, "float32", False),  # these are no tiles
+    ],
+)
+def test_a_remainder_is_dropped_without_a_copy(one_device, pattern, channels, dtype, skips_crop):
+    plan = jrs.plan.reduce((4, 21, 21, channels), pattern, "mean", p=2, q=2, remainder="drop")
+    found = operations(lowered(plan, plan.input_shape, dtype))
+    assert ("reduce_window" in found, "slice" in found) == (skips_crop, not skips_crop)
+
+
+@pytest.mark.parametrize(
+    ("length", "side", "skips_crop"), [(48, "end", True), (44, "end", False), (48, "start", False)]
+)
+def test_a_crop_stays_if_it_changes_the_windows(one_device, length, side, skips_crop):
+    padded = jrs.plan.unflatten((length, 512), 0, (-1, 51), remainder=jrs.Pad(side=side))
+    pool = jrs.plan.windows((length, 512), 12, stride=4, axis=0, reduction="sum")
+    plan, x = padded.inverse.then(pool), counting((1, 51, 512)) % 7
+    assert_same(jax.jit(plan)(x), plan(x))
+    assert (f"tensor<{length}x512x" not in lowered(plan, x.shape)) == skips_crop
+
+
+@pytest.mark.parametrize(
     ("shape", "is_sliced"), [((2048, 2, 3), True), ((2046, 2, 3), False), ((2048, 2, 257), False)]
 )
 def test_numpy_slices_where_there_are_many_short_chunks(monkeypatch, shape, is_sliced):

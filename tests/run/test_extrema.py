@@ -44,15 +44,16 @@ def test_a_nan_is_never_lost(request, call, where):
     assert_same(np.asarray(found, "float32"), expected)
 
 
-def test_a_nan_passes_through_a_convolution_a_relu_and_max_pooling(one_device):
+@pytest.mark.parametrize("side", [32, 33])
+def test_a_nan_passes_through_a_convolution_a_relu_and_max_pooling(one_device, side):
     """On jax 0.10.2, XLA fuses all three if it may, and the fused ReLU turns a NaN into 0."""
 
     def block(x, kernel):
         layout = ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
-        return jrs.reduce(jax.nn.relu(y), "b (h 2) (w 2) c -> b h w c", "max")
+        return jrs.reduce(jax.nn.relu(y), "b (h 2) (w 2) c -> b h w c", "max", remainder="drop")
 
-    x, expected = normal((4, 32, 32, 8)), np.zeros((4, 16, 16, 32), bool)
+    x, expected = normal((4, side, side, 8)), np.zeros((4, 16, 16, 32), bool)
     x[1, 5, 5, 0], expected[1, 2:4, 2:4] = np.nan, True
     assert_same(np.isnan(jax.jit(block)(x, normal((3, 3, 8, 32)))), expected)
 

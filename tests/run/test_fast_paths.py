@@ -17,6 +17,7 @@ from jreshape._run.fast import choice
 from jreshape._run.fast import windows as fast_windows
 from jreshape._run.fast.pooling import SlicedPooling
 from jreshape._run.fast.transposes import Transposition
+from jreshape._run.fast.uncropped import UncroppedPooling
 from jreshape._run.fast.windows import FastWindows
 from jreshape._run.on_jax import FastPath, run_jax, run_operations
 from jreshape._run.runner import Runner
@@ -111,6 +112,15 @@ def windows(draw, reductions=(None,)):
     )
 
 
+@st.composite
+def pools_that_drop(draw):
+    shape = draw(st.tuples(st.integers(3, 8), st.integers(9, 14), st.sampled_from([16, 260])))
+    reduction, (p, q, _) = draw(st.sampled_from(REDUCTIONS)), draw(st.permutations([1, 2, 3]))
+    if pattern := draw(st.sampled_from(["(h p) (w q) c -> c w h", "(h p) (q w) c -> h w c", ""])):
+        return jrs.plan.reduce(shape, pattern, reduction, p=p, q=q, remainder="drop")
+    return jrs.plan.windows(shape, 9, stride=p + 1, axis=1, reduction=reduction, remainder="drop")
+
+
 pools = tiles() | windows(REDUCTIONS)
 
 
@@ -140,6 +150,16 @@ def test_pooling_gives_the_plain_result_and_dtype(plan, platform, dtype, has_nan
     if has_nan and jnp.issubdtype(dtype, jnp.floating):
         x.flat[::7], x.flat[3::11] = np.nan, -np.inf
     assert_close(*jax.jit(lambda x: (fast(x), plain(x)))(x))
+
+
+@settings(max_examples=20)
+@given(pools_that_drop(), st.sampled_from(["float32", "float32", "int8"]))
+def test_pooling_without_its_crop_gives_numpys_result(plan, dtype):
+    fast, _ = both(plan, "cpu", UncroppedPooling)
+    x = with_ties(plan.input_shape, dtype)
+    if dtype == "float32":
+        x.flat[::37] = np.nan
+    np.testing.assert_allclose(jax.jit(fast)(x), plan(x), rtol=1e-6)
 
 
 @settings(max_examples=80)
@@ -197,6 +217,10 @@ def pooled(size, reduction, shape=(2, 22), **options):
 # One case for each way in which a fast path computes its tangent.
 TANGENTS = {
     "transpose": ("eager", partial(jrs.plan.rearrange, (2, 5, 3), "a b c -> b (a c)")),
+    "mean of tiles, after a crop": (
+        "cpu",
+        partial(jrs.plan.reduce, (5, 16), "(n 2) c -> n c", "mean", remainder="drop"),
+    ),
     "max of tiles": ("cpu", pooled(3, "max", stride=3)),
     "mean of tiles": ("cpu", pooled(3, "mean", stride=3)),
     "short sum": ("cpu", pooled(3, "sum", (8, 16), axis=0, stride=2)),

@@ -11,7 +11,7 @@ from ..._core import operations as ops
 from ..._core.arguments import Sizes
 from ..._core.program import Program
 from ..._core.provenance import auditing
-from ..._core.steps import Operation, Overlapping, Padding, Placement, Pooling, Windows
+from ..._core.steps import Cropping, Operation, Overlapping, Padding, Placement, Pooling, Windows
 from ..._core.symbolic import is_symbolic
 from ..dtypes import DType
 from ..on_jax import FastPath, run_operations
@@ -19,8 +19,9 @@ from ..placement import mesh_of
 from ..plain import is_plain
 from ..platforms import Function, cannot_be_sharded_on_cpu
 from ..pooling import Pool
-from .pooling import pooling_for_cpu, pooling_for_gpu
+from .pooling import pooling_for_cpu, pooling_for_gpu, suits_reduce_window
 from .transposes import Transposition, transpose_for_cpu
+from .uncropped import UncroppedPooling, without_cropping
 from .windows import FastWindows
 
 LEAST_ELEMENTS = 2**14  # a smaller array takes microseconds, and is not worth a longer compilation
@@ -86,6 +87,8 @@ def for_cpu(
         elif isinstance(first, Windows | Overlapping):
             is_dilated = any(window.dilation != 1 for window in first.windows)
             fast = None if is_dilated else FastWindows(first, "cpu")
+        elif isinstance(first, Cropping):
+            fast, count = _leading_dropped_pooling(rest, is_standalone)
         chosen += [fast] if fast else rest[:count]
         input_shape, rest = rest[count - 1].shape, rest[count:]
     return tuple(chosen)
@@ -129,6 +132,30 @@ def _leading_transposition(
             return Transposition(input_shape, axes, shape), 1
         case _:
             return None, 1
+
+
+def _leading_dropped_pooling(
+    operations: tuple[Operation, ...], is_standalone: bool
+) -> tuple[UncroppedPooling | None, int]:
+    """A crop and the pooling after it as one fast path, and how many operations that replaces.
+
+    If there is no such path, the crop is one operation.
+    """
+    earlier: tuple[Operation, ...]
+    match operations:
+        case Cropping() as cropping, Pooling() as last, *_:
+            earlier, pool = (cropping,), Pool(cropping.shape, last)
+        case Cropping() as cropping, ops.Reshape() as split, ops.Reduce() as reduction, *_:
+            earlier, pool = (cropping, split), Pool(split.shape, reduction)
+        case _:
+            return None, 1
+    sliced = pooling_for_cpu(pool, is_standalone)
+    if sliced and not sliced.only_in_gradients:  # XLA fuses a crop into slices
+        return None, 1
+    if not (suits_reduce_window(pool) and (pooling := without_cropping(cropping, pool))):
+        return None, 1
+    cropped = (*earlier, sliced or pool.operation)
+    return UncroppedPooling(pooling, cropped, pool.operation.shape), len(cropped)
 
 
 def _shapes(program: Program) -> list[Sizes]:

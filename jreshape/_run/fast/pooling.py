@@ -77,6 +77,13 @@ def pooling_for_cpu(pool: Pool, is_standalone: bool) -> SlicedPooling | None:
     return SlicedPooling(pool, "cpu", only_in_gradients=may_fuse and not may_lose_nan)
 
 
+def suits_reduce_window(pool: Pool) -> bool:
+    """Whether `lax.reduce_window` is as fast on the CPU as the plain path."""
+    if pool.reduction not in _REDUCTIONS or pool.size <= 1:
+        return False
+    return isinstance(pool.operation, Pooling) or (_is_small(pool) and pool.inner_size >= _VECTOR)
+
+
 def pooling_for_gpu(
     pool: Pool, earlier_shape: Sizes, follows_copying_padding: bool
 ) -> SlicedPooling | None:
