@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import importlib.util
 import inspect
 import re
 import runpy
@@ -32,6 +33,15 @@ PUBLIC_MODULES = {
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def runnable(text):
+    """PyTorch is no dependency, so without it the blocks that mention it are left out."""
+    if importlib.util.find_spec("torch"):
+        return text
+    return re.sub(
+        r"^```\w+\n.*?^```", lambda x: x[0] * ("torch" not in x[0]), text, flags=re.M | re.S
+    )
 
 
 def for_pages_with(language):
@@ -71,7 +81,7 @@ def run_examples(texts, names):
 @for_pages_with("pycon")
 def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = re.sub("^```.*", "", page.read_text("utf-8"), flags=re.MULTILINE)
+    text = re.sub("^```.*", "", runnable(page.read_text("utf-8")), flags=re.MULTILINE)
     assert run_examples({page.name: text}, {}) > 0
 
 

@@ -71,12 +71,12 @@ class Comparison(NamedTuple):
     """How far an array is from its reference, and how much of that rounding explains.
 
     Attributes:
-        index: The element that is furthest off, for what is allowed there.
+        position: The element that is furthest off, for what is allowed there.
         error: With `allowed`, that of this element.
         mean_error: With `mean_allowed`, the root mean square over all elements.
     """
 
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     error: float
     allowed: float
     mean_error: float

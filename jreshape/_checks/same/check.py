@@ -64,13 +64,13 @@ def check_same(
         raise ShapeError("check_same compares values, so call it outside jit, grad and vmap.")
 
     traced = traced_on_arrays(fn, args)
-    if not any(x.size for x in traced.program.out_avals):  # type: ignore[attr-defined]
+    if not any(x.size for x in traced.program.out_avals):
         raise ShapeError("the function returns no values, so there is nothing to compare.")
     with reading(reference, args, traced.outline) as theirs:
         pairs = paired(traced.outline, theirs.outline)
+        port = Port(traced, theirs.recording)
         arrays = (x.narrow for x in traced.arguments)
         results = [*map(asnumpy, compiled(traced.program)(traced.program.consts, *arrays))]
-        port = Port(traced, theirs.recording)
         verdict = Verdict(port, theirs, tolerance)
         if difference := verdict.first_difference(pairs, results):
             raise error_for(difference, port)

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray
-from .layouts import Dims, Layout
+from ..rounding import distance
+from .layouts import Dims, Layout, transposes
 from .lines import Line
 from .matching import Port
 from .patterns import find_layout
@@ -27,11 +28,37 @@ class Repair(NamedTuple):
 
 
 class Fix(NamedTuple):
-    """`steps` are those to blame, the likeliest first. Only a rearrangement has a `repair`."""
+    """`steps` are those to blame, the likeliest first. Only a rearrangement has a `repair`.
+
+    A fix `is_doubtful` if it works, but scrambles an array that was laid out as the reference's.
+    """
 
     steps: list[Step]
     text: str
     repair: Repair | None = None
+    is_doubtful: bool = False
+
+
+class _Option(NamedTuple):
+    """The port would be right if the line of `step` rearranged `source` by `layout`.
+
+    Attributes:
+        axes: How many axes the line works with now.
+        scrambles: Whether its result has the axes of one of the reference's arrays, and would not.
+    """
+
+    step: Step
+    source: Node
+    layout: Layout | None
+    axes: int
+    ending: str
+    scrambles: bool = False
+
+    @property
+    def doubt(self) -> tuple[bool, int]:
+        """A pattern that needs more names than the line has is seldom what the user meant."""
+        more_names = max(len(self.layout.factors) - self.axes, 0) if self.layout else 0
+        return self.scrambles, more_names
 
 
 def _noun(node: Node) -> str:
@@ -59,12 +86,12 @@ def exchange(node: Node, other: Node, user: Step) -> Fix:
 
 def rearrangement(port: Port, node: Node, wanted: NumPyArray, user: Step) -> Fix | None:
     """The line and the pattern that make `node` into `wanted`. `user` is the step that needs it."""
-    options = [*_instead_of_lines(port, node, wanted)]
-    steps = [step for step, _, _ in options]
-    # The line to blame is the one where the simplest pattern would do.
-    if fitting := [(step, source, layout) for step, source, layout in options if layout]:
-        step, source, layout = min(fitting, key=lambda option: len(option[2].factors))
-        return _fix([step, *steps], _noun(source), layout, " instead")
+    options = [*_options(port, node, wanted)]
+    steps = [option.step for option in options]
+    if best := min((x for x in options if x.layout), key=lambda x: x.doubt, default=None):
+        assert best.layout
+        fix = _fix([best.step, *steps], _noun(best.source), best.layout, best.ending)
+        return fix._replace(is_doubtful=best.scrambles)
     now = np.asarray(port.values_of([node])[0].best).astype(wanted.dtype)
     for x, noun in [(now, _noun(node)), (now.ravel(), f"{_noun(node)}, flattened,")]:
         if found := _layout(x, wanted):
@@ -72,10 +99,8 @@ def rearrangement(port: Port, node: Node, wanted: NumPyArray, user: Step) -> Fix
     return None
 
 
-def _instead_of_lines(
-    port: Port, node: Node, wanted: NumPyArray
-) -> Iterator[tuple[Step, Node, Layout | None]]:
-    """Each line that rearranges this array, with its input and what it should do with that."""
+def _options(port: Port, node: Node, wanted: NumPyArray) -> Iterator[_Option]:
+    """What each line that rearranges this array would have to do, the likeliest first."""
     chain = [node]
     while is_rearrangement(chain[0]):
         chain.insert(0, chain[0].inputs[0])
@@ -93,15 +118,31 @@ def _instead_of_lines(
         values[np.ravel(origins)] = np.ravel(last.best)
         return values.reshape(chain[position].shape)
 
-    def doubt(run: list[int]) -> tuple[bool, int]:
+    def suspicion(run: list[int]) -> tuple[bool, int]:
         return any(chain[n].operation == "transpose" for n in run), run[0]
 
     lines = groupby(range(1, len(chain)), lambda n: chain[n].made_by.lines[:1])
     runs = [list(run) for line, run in lines if line]
-    for run in sorted(runs, key=doubt, reverse=True):
+    for run in sorted(runs, key=suspicion, reverse=True):
         if any(chain[n].operation in ("reshape", "transpose") for n in run):
-            layout = _layout(now[run[0] - 1], right_values(run[-1]))
-            yield chain[run[0]].made_by, chain[run[0] - 1], layout
+            first, right = run[0], right_values(run[-1])
+            layout = _layout(now[first - 1], right)
+            axes = max(sum(size > 1 for size in chain[n].shape) for n in (first - 1, *run))
+            scrambles = _has_their_axes(port, now[run[-1]]) and not _has_their_axes(port, right)
+            step, source = chain[first].made_by, chain[first - 1]
+            yield _Option(step, source, layout, axes, " instead", scrambles)
+    if chain[0].operation in ("tile", "concatenate", "gather") and not is_weight(chain[0]):
+        layout = _layout(now[0], right_values(0))  # Repeating an axis gives it one more factor.
+        yield _Option(
+            chain[0].made_by, chain[0], layout, sum(n > 1 for n in chain[0].shape) + 1, ""
+        )
+
+
+def _has_their_axes(port: Port, x: NumPyArray) -> bool:
+    """Whether `x` is an array of the reference, with at most its axes in another order."""
+    allowed = port.nearness * np.abs(x).max()
+    turned = (y for twin in port.twins_of(x) for y in transposes(np.asarray(twin.kept), x.shape))
+    return any(distance(x, y).max() <= allowed for y in turned)
 
 
 def _layout(a: NumPyArray, b: NumPyArray) -> Layout | None:

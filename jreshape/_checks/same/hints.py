@@ -1,11 +1,9 @@
 """What can be seen in a difference that no rearrangement repairs."""
 
-from collections.abc import Iterator
-from itertools import islice, permutations
-
 import numpy as np
 
 from ..._run.arrays import NumPyArray
+from .layouts import transposes
 from .matching import likely_layouts
 from .recording import SMALLEST, comparable
 from .reorders import axes_to_reverse
@@ -26,6 +24,12 @@ def relation(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
     return _scaled_or_shifted(ours, theirs, within) or _moved(ours, theirs, within)
 
 
+def rescaled(ours: NumPyArray, theirs: NumPyArray) -> NumPyArray:
+    """`ours` with the mean and the spread of `theirs`."""
+    x, y = (comparable(array).astype(float) for array in (ours, theirs))
+    return np.asarray((x - x.mean()) / x.std() * y.std() + y.mean(), ours.dtype)
+
+
 def _scaled_or_shifted(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
     mean, spread = ours.mean(dtype=float), ours.std(dtype=float)
     their_mean, their_spread = theirs.mean(dtype=float), theirs.std(dtype=float)
@@ -44,16 +48,9 @@ def _scaled_or_shifted(ours: NumPyArray, theirs: NumPyArray, within: float) -> s
     return None
 
 
-def _transposes(theirs: NumPyArray, shape: tuple[int, ...]) -> Iterator[NumPyArray]:
-    """`theirs` with its axes in each order that gives this shape. Axes of size 1 do not count."""
-    theirs, sizes = theirs.squeeze(), tuple(n for n in shape if n > 1)
-    turned = map(theirs.transpose, islice(permutations(range(theirs.ndim)), 120))
-    return islice((x.reshape(shape) for x in turned if x.shape == sizes), 6)
-
-
 def _moved(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
     allowed = 8 * within * (np.abs(ours) + ours.std())
-    for turned in _transposes(theirs, ours.shape):
+    for turned in transposes(theirs, ours.shape):
         if not (wrong := np.abs(turned - ours) > allowed).any():
             return None
         for some in axes_to_reverse(ours.shape):

@@ -7,7 +7,7 @@ sampled elements that it leads to fit.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count, islice, pairwise, permutations
 from math import gcd, isqrt, prod
 from operator import mul
 from string import ascii_lowercase
@@ -82,6 +82,13 @@ def _grouped(factors: Sequence[Factor], shape: Dims) -> list[list[Factor]]:
             group.append(next(rest))
         groups.append(group)
     return groups
+
+
+def transposes(x: NumPyArray, shape: Dims) -> Iterator[NumPyArray]:
+    """`x` with its axes in each order that gives this shape. Axes of size 1 do not count."""
+    x, sizes = x.squeeze(), tuple(n for n in shape if n > 1)
+    turned = map(x.transpose, islice(permutations(range(x.ndim)), 120))
+    return islice((y.reshape(shape) for y in turned if y.shape == sizes), 6)
 
 
 @lru_cache(maxsize=1024)

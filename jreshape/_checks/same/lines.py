@@ -28,8 +28,8 @@ def inside_the_check(frames: Iterable[Frame]) -> tuple[Frame, ...]:
 
 def frames_of(equations: Sequence[JaxprEqn]) -> tuple[Frame, ...]:
     """The frames of the last equation, and then those of the equations that it is inside."""
-    tracebacks = filter(None, (x.source_info.traceback for x in reversed(equations)))
-    return tuple(frame for x in tracebacks for frame in inside_the_check(frames_in(x)))
+    tracebacks = (x.source_info.traceback for x in reversed(equations))
+    return tuple(frame for x in tracebacks if x for frame in inside_the_check(frames_in(x)))
 
 
 def lines_of(frames: Iterable[Frame], packages: Iterable[str | None]) -> list[Line]:

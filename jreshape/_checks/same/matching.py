@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from tqdm import tqdm
 
+from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray
 from ..evaluation import Stepper, primitives_in
 from ..rounding import Comparison, compared
@@ -23,6 +24,7 @@ from .tape import Match, Node, Step, Value, is_float, is_rearrangement
 
 _NEAR = 2e-3  # of an array's spread. What is further off is another array, not a near miss.
 _CANDIDATES = 6
+_QUIET_SECONDS = 5
 
 
 class Found(NamedTuple):
@@ -91,6 +93,10 @@ class Port(Stepper):
         return value[1].best
 
     def primitive(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if any(
+            isinstance(x.aval, jax.ref.AbstractRef) for x in (*equation.invars, *equation.outvars)
+        ):
+            raise ShapeError("check_same cannot follow a jax.Ref. Pass and return plain arrays.")
         nodes = [node for node, _ in operands]
         step = Step(len(self.steps), (*self.calls, equation), tuple(self.iterations), nodes)
         is_data, is_from_integers = (
@@ -134,6 +140,8 @@ class Port(Stepper):
         if not summary or not (entries := self.recording.alike(summary, self.nearness / 2)):
             return None
         ours, noise = value.on_host()
+        if is_masked := bool(ours.real.min() < MASKED):
+            noise = None if noise is None else np.where(ours.real < MASKED, 0, noise)
         ours, nearest = comparable(ours), None
         spread = float(ours.ravel()[:: 1 + ours.size // 4099].std())
         settled = set()  # Arrays with the same values are tried only until one has a layout.
@@ -146,7 +154,7 @@ class Port(Stepper):
                 comparison = compared(ours, layout(theirs), node.epsilon, noise)
                 agrees = comparison.is_rounding and comparison.mean_error <= spread / 4
                 if agrees:
-                    is_masked = min(values.real.min(), np.asarray(value.best).real.min()) < MASKED
+                    is_masked = is_masked or values.real.min() < MASKED
                     can_replace = _is_computed_float(node) and not is_masked
                     return Found(
                         Match(entry, layout), layout(values), comparison, True, can_replace
@@ -156,6 +164,12 @@ class Port(Stepper):
                     settled.add(key_of(entry))
                     break
         return nearest
+
+    def twins_of(self, x: NumPyArray) -> list[Entry]:
+        """The reference's arrays with these values, of those that it has kept, last first."""
+        summary = summary_of(x)
+        alike = self.recording.alike(summary, self.nearness / 100) if summary else []
+        return sorted((x for x in alike if x.kept is not None), key=lambda x: -x.number)
 
     def replay(
         self,
@@ -206,7 +220,7 @@ def progress(description: str, **options: Any) -> "tqdm[Any]":
     """A progress bar that appears only if the work takes long."""
     return tqdm(
         desc=f"check_same: {description}",
-        delay=3,
+        delay=_QUIET_SECONDS,
         mininterval=1,
         leave=False,
         unit="step",

@@ -98,8 +98,9 @@ class Entry:
     origin: Origin
     inputs: list["Entry"]
     shape: tuple[int, ...]
-    is_data: bool  # whether it depends on the arguments
-    summary: Summary | None
+    summary: Summary | None = None
+    is_data: bool = False  # It depends on the arguments.
+    is_activation: bool = False  # It carries them through the layers, as a mask does not.
     parts: list["Entry"] = field(default_factory=list)
     kept: NumPyArray | None = None
 
@@ -140,12 +141,16 @@ class Recording:
 
     def _add(self, array: Any, origin: Origin, parts: Parts = tuple, /) -> int:
         number, inputs = len(self.entries), [self.entries[n] for n in origin.inputs]
-        is_data = origin is not WEIGHT and (any(x.is_data for x in inputs) or origin is ARGUMENT)
-        entry = Entry(number, origin, inputs, tuple(array.shape), is_data, None)
+        entry = Entry(number, origin, inputs, tuple(array.shape))
         self.entries.append(entry)
         if origin is not WEIGHT:
             values = asnumpy(array)
-            if jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize > 1:
+            is_float = jnp.issubdtype(values.dtype, jnp.floating)
+            is_layer = any(x.origin is WEIGHT and len(x.shape) > 1 for x in inputs)
+            carries = origin is ARGUMENT or is_layer or any(x.is_activation for x in inputs)
+            entry.is_data = origin is ARGUMENT or any(x.is_data for x in inputs)
+            entry.is_activation = entry.is_data and is_float and carries
+            if is_float and values.itemsize > 1:
                 self.epsilon = max(self.epsilon, float(jnp.finfo(values.dtype).eps))
             if self._index(entry, values) and not entry.is_rearranged:
                 self._largest = max(self._largest, values.nbytes)
@@ -212,7 +217,7 @@ class Recording:
             for name, values in parts() if entry in entries else ():
                 origin = entry.origin._replace(operation=f"{name} in {entry.origin.operation}")
                 inputs = entry.parts[-1:] or entry.inputs
-                part = Entry(entry.number, origin, inputs, tuple(values.shape), True, None)
+                part = Entry(entry.number, origin, inputs, tuple(values.shape))
                 part.kept = asnumpy(values).copy()
                 self._index(part, part.kept)
                 entry.parts.append(part)

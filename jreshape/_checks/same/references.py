@@ -172,7 +172,7 @@ def _stepwise(
         return Outcome([_on_host(x.array) for x in noted], [x.number for x in noted])
 
     # With NumPy arguments, the reference may have computed in float64 what a trace cannot.
-    types = [(x.shape, x.dtype) for x in program.out_avals]  # type: ignore[attr-defined]
+    types = [(x.shape, x.dtype) for x in program.out_avals]
     return run if types == [(x.shape, x.dtype) for x in results] else None
 
 

@@ -70,13 +70,13 @@ def merged_otherwise(shape: Dims) -> Iterator[Reorder]:
     return (partial(merged, order) for order in _orders(shape)[1:25])
 
 
-def split_otherwise(shape: Dims) -> Iterator[Reorder]:
+def split_otherwise(shape: Dims) -> list[Reorder]:
     """For what comes out of a reshape, which should have split its axes off in another order."""
 
     def split(order: Dims, x: NumPyArray) -> NumPyArray:
-        return x.reshape(x.transpose(order).shape).transpose(np.argsort(order))
+        return x.reshape(x.transpose(order).shape).transpose(np.argsort(order).tolist())
 
-    return (partial(split, order) for order in _orders(shape)[1:25])
+    return [partial(split, order) for order in _orders(shape)[1:25]]
 
 
 def with_factors_swapped(shape: Dims, sizes: Sequence[int]) -> Iterator[Reorder]:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._run.arrays import NumPyArray
+from ..rounding import distance
 from . import fixes, reorders
 from .layouts import Dims
 from .matching import anchored, key_of
 from .recording import SMALLEST, Entry, summary_of
 from .reorders import Reorder, reordered
-from .stretch import Stretch, has_weights, is_activation, is_weight
+from .stretch import Stretch, has_weights, is_weight
 from .tape import Node, Value, ancestors, is_rearrangement
 
 _TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1e9, 8  # The search ends when any of these is used up.
@@ -50,7 +51,7 @@ def _laid_out_before(node: Node) -> list[Node]:
             break
         chain.append(max(inputs, key=lambda x: (x.size, x.number)))
     weights = [*filter(is_weight, chain[-1].inputs)] * has_weights(chain[-1])
-    return [*weights, *(y for x in chain if is_rearrangement(x) for y in (x, x.inputs[0]))]
+    return [*weights, *(y for x in chain[::-1] if is_rearrangement(x) for y in (x.inputs[0], x))]
 
 
 class Repairer:
@@ -67,7 +68,7 @@ class Repairer:
         earlier = [y for x in self._feeding if not is_weight(x) for y in _laid_out_before(x)]
         sites = dict.fromkeys([*earlier, *self._feeding, *start])
         self._sites = sorted(sites, key=lambda x: not is_weight(x))
-        first = min((x.number for x in sites if is_activation(x) and x.step), default=0)
+        first = min((x.number for x in sites if x.is_activation and x.step), default=0)
         self._region = ancestors(start, lambda x: x.number < first or not x.step)
         needed = [*{*sites, *self._region, *(y for x in self._region for y in x.inputs)}]
         values = self._port.values_of(needed, only="narrow")
@@ -76,28 +77,27 @@ class Repairer:
         }
         self._starts = {x: Value(y.narrow) for x, y in zip(needed, values, strict=True)}
         self._sites = [x for x in self._sites if x in self.values and x.size >= SMALLEST]
-
-    def _twins_of(self, x: NumPyArray) -> list[Entry]:
-        """The reference's arrays with these values that go into its lost stretch, last first."""
-        summary = summary_of(x)
-        alike = self._port.recording.alike(summary, self._port.nearness / 100) if summary else []
-        return sorted((x for x in alike if x.kept is not None), key=lambda x: -x.number)
+        reached = {x for y in self.values.values() for x in self._among(stretch.goals, y)}
+        self._goals = [x for x in stretch.goals if x not in reached]
 
     def _trials(self) -> Iterator[_Trial]:
         """First the reference's own layouts, and then the usual mistakes."""
         feeding = [x for x in self._sites if x in self._feeding]
-        for node in (x for x in self._sites if x not in self._stretch.start):
-            options = reorders.as_the_reference_has_it(self.values[node], self._twins_of)
-            yield from (_Trial(node, reorder) for reorder in options)
-        for node, partner in combinations(feeding, 2):
-            if node.aval == partner.aval:
+        known = [x for x in self._sites if x not in self._stretch.start]
+        for node, partner in combinations(known, 2):
+            is_alike = node.aval == partner.aval and is_weight(node) == is_weight(partner)
+            if is_alike and not _descendants([node], self._region).keys() & {partner}:
                 swap = partial(_other_of, self.values[node], self.values[partner])
                 yield _Trial(node, swap, partner=partner)
+        for node in known:
+            options = reorders.as_the_reference_has_it(self.values[node], self._port.twins_of)
+            yield from (_Trial(node, reorder) for reorder in options)
         for node in (x for x in self._sites if x.operation == "reshape"):
             yield from (_Trial(node, x) for x in reorders.split_otherwise(node.shape))
             if (source := node.inputs[0]) in self.values:
                 yield from (_Trial(source, x) for x in reorders.merged_otherwise(source.shape))
         for node in feeding:
+            yield from (_Trial(node, x) for x in reorders.split_otherwise(node.shape)[:6])
             for axes in reorders.axes_to_reverse(node.shape):
                 yield _Trial(node, partial(np.flip, axis=axes), axes)
         shapes = [x.shape for x in self._sites] + [x.shape for x in self._stretch.goals]
@@ -107,25 +107,31 @@ class Repairer:
             yield from (_Trial(node, x) for x in reorders.with_factors_swapped(node.shape, sizes))
 
     def fix(self) -> fixes.Fix | None:
-        reached = {x for y in self.values.values() for x in self._among(self._stretch.goals, y)}
-        goals = [x for x in self._stretch.goals if x not in reached]
-        tried, elements, long_trials = set(), 0, 0
+        tried, elements, long_trials, doubtful = set(), 0, 0, None
         for trial in islice(self._trials(), _TRIALS):
             after = reordered(trial.reorder, self.values[trial.node])
-            key = trial.node, after.flat[np.linspace(0, after.size - 1, 997, dtype=int)].tobytes()
+            sample = after.flat[np.linspace(0, after.size - 1, 997, dtype=int)].tobytes()
+            key = trial.node, trial.reversed_axes, sample
             if key in tried or np.array_equal(after, self.values[trial.node]):
                 continue
             tried.add(key)
             for group in self._groups(trial):
                 moved = _descendants(group, self._region)
                 elements += sum(x.size for x in moved)
-                if self._reaches(goals, moved, partial(trial.change, group)):
+                if self._reaches(self._goals, moved, partial(trial.change, group)):
                     long_trials += 1
-                    if fix := self._lasting_fix(trial, group, after):
+                    if (fix := self._lasting_fix(trial, group, after)) and not fix.is_doubtful:
                         return fix
+                    doubtful = doubtful or fix
             if elements > _ELEMENTS or long_trials >= _LONG_TRIALS:
                 break
-        return None
+        return doubtful
+
+    def helps(self, node: Node, values: NumPyArray) -> bool:
+        """Whether the port gets further with other values in this array."""
+        goals = [x for x in self._goals if not self._among([x], values)]
+        moved = _descendants([node], self._region)
+        return self._reaches(goals, moved, lambda x, value: Value(values) if x is node else value)
 
     def _groups(self, trial: _Trial) -> list[frozenset[Node]]:
         """The array alone, and with those that other calls of its line make or use.
@@ -178,10 +184,11 @@ class Repairer:
         user = next((x for x in node.users if x.results[0] in self._region), node.users[0])
         if trial.partner:
             return fixes.exchange(node, trial.partner, user)
-        if trial.reversed_axes:
-            fix = fixes.reversal(node, trial.reversed_axes, user)
-        else:
-            fix = fixes.rearrangement(self._port, node, after, user)
+        fix = (
+            fixes.reversal(node, trial.reversed_axes, user)
+            if trial.reversed_axes
+            else fixes.rearrangement(self._port, node, after, user)
+        )
         return fix and fix._replace(text=fix.text + also)
 
     def _lasts(self, trial: _Trial, group: frozenset[Node], changed: frozenset[Node]) -> bool:
@@ -218,4 +225,4 @@ class Repairer:
 
 def _other_of(a: NumPyArray, b: NumPyArray, x: NumPyArray) -> NumPyArray:
     """Whichever of `a` and `b` is further from `x`."""
-    return max(a, b, key=lambda y: np.abs(y.astype(float) - x.astype(float)).sum())
+    return max(a, b, key=lambda y: distance(x, y).sum())

@@ -1,13 +1,11 @@
 """The text of a pass, and the error for a difference."""
 
 import linecache
-from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from collections.abc import Iterator
+from itertools import takewhile
 
 from ..._core.errors import counted
 from ..rounding import Comparison
-from .fixes import Repair
-from .lines import Line
 from .matching import Port
 from .recording import Entry
 from .stretch import Stretch, is_moved
@@ -16,21 +14,6 @@ from .tape import Step, is_float
 from .verdict import Difference
 
 _PLACES = 12
-
-
-class PortError(AssertionError):
-    """A port differs from its reference.
-
-    Attributes:
-        places: The lines between the last agreement and the difference, the likeliest first.
-        repair: A rearrangement with which they agree again, if one was found.
-    """
-
-    def __init__(
-        self, message: str, places: Sequence[Line] = (), repair: Repair | None = None
-    ) -> None:
-        super().__init__(message)
-        self.places, self.repair = list(places), repair
 
 
 def text_of_a_pass(
@@ -52,12 +35,14 @@ def text_of_a_pass(
     )
 
 
-def error_for(difference: Difference, port: Port) -> PortError:
+def error_for(difference: Difference, port: Port) -> AssertionError:
+    """It has the attributes `places` and `repair`, which `check_same` documents."""
     stretch = Stretch(port, difference)
     found = finding(stretch)
     steps = [x for x in (*(found.steps if found else ()), *suspects(stretch)) if x and x.lines]
-    own = islice(dict.fromkeys(step.lines[0] for step in steps), _PLACES)
-    places = [*dict.fromkeys([*own, *(line for step in steps[:1] for line in step.lines[1:])])]
+    own = [*dict.fromkeys(step.lines[0] for step in steps)][:_PLACES]
+    callers = steps[0].lines[1:] if steps else []  # One may have passed the wrong array.
+    places = [*dict.fromkeys([*own[:3], *callers[:1], *own, *callers])]
 
     text = [f"{places[0] if places else 'The port'} differs from its reference{_by(difference)}."]
     if places and (source := linecache.getline(*places[0]).strip()):
@@ -66,7 +51,9 @@ def error_for(difference: Difference, port: Port) -> PortError:
     text += [_measured(difference), *([found.text] if found else ())]
     if places[1:] and not (found and found.repair):
         text.append(f"Otherwise, look at {', '.join(map(str, places[1:4]))}.")
-    return PortError("\n  ".join(text), places, found.repair if found else None)
+    error = AssertionError("\n  ".join(text))
+    vars(error).update(places=places, repair=found.repair if found else None)
+    return error
 
 
 def _by(difference: Difference) -> str:
@@ -87,7 +74,7 @@ def _measured(difference: Difference) -> str:
         return f"Your {name} has shape {ours.shape}, and the reference's has {theirs.shape}."
     if comparison.error <= comparison.allowed:
         return f"That is the root mean square over your {name}."
-    index = comparison.index
+    index = comparison.position
     own, other = (f"{x[index].item():.8g}" for x in (ours, theirs))
     return f"That is in your {name}: at {index} it is {own}, and the reference's is {other}."
 

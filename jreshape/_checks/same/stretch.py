@@ -20,10 +20,6 @@ def source_of(node: Node) -> Node:
     return source_of(node.inputs[0]) if is_moved(node) else node
 
 
-def is_activation(node: Node) -> bool:
-    return node.is_data and not node.is_from_integers
-
-
 def is_weight(node: Node) -> bool:
     """A weight is closed over, or is an argument with which the reference does not agree."""
     source = source_of(node)
@@ -63,7 +59,9 @@ class Stretch:
         entries = self.port.recording.entries[: entry.number + 1]
         reached = set(ancestors(x for x in entries if self.agrees(x)))
         self.entries: list[Entry] = ancestors([entry], reached.__contains__)
-        self.entries = [x for x in self.entries if x.inputs]
+        self.entries = sorted(
+            (x for x in self.entries if x.inputs), key=lambda x: not x.is_activation
+        )
         self.__dict__.pop("start", None)
 
     def agrees(self, entry: Entry) -> bool:
@@ -72,7 +70,7 @@ class Stretch:
     @cached_property
     def start(self) -> list[Node]:
         """The first activations that are lost, to a little past the first layer with weights."""
-        nodes = [x for x in self.nodes if x.step and is_activation(x) and not x.twin]
+        nodes = [x for x in self.nodes if x.step and x.is_activation and not x.twin]
         nodes = [x for x in nodes if not is_weight(x)] or [x for x in self.nodes if x.step]
         return nodes[: min(len([*takewhile(lambda x: not has_weights(x), nodes)]) + 8, _NODES)]
 
@@ -84,7 +82,7 @@ class Stretch:
             # As in the port, an agreement vouches for the steps before it.
             parts = [*takewhile(lambda x: not self.agrees(x), reversed(entry.parts))]
             goals += [*reversed(parts), entry]
-        return sorted(goals, key=lambda x: not x.is_data)
+        return goals
 
     def has_agreeing_inputs(self, entry: Entry) -> bool:
         inputs = [x for x in entry.inputs if x.origin is not WEIGHT]

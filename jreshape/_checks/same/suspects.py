@@ -5,12 +5,11 @@ from itertools import groupby
 
 import numpy as np
 
-from ..._run.arrays import NumPyArray
 from .fixes import Fix, rearrangement
-from .hints import relation
+from .hints import relation, rescaled
 from .matching import key_of
 from .repairs import Repairer
-from .stretch import Stretch, is_activation, is_moved, is_weight
+from .stretch import Stretch, has_weights, is_moved, is_weight
 from .tape import Node, Step, ancestors, is_float
 
 
@@ -26,23 +25,26 @@ def finding(stretch: Stretch) -> Fix | None:
         repairer = Repairer(stretch)
         if not difference.is_slight and (fix := repairer.fix()):
             return fix._replace(text=f"fix: they agree here if {fix.text}.")
-        if seen := _seen(stretch, repairer.values):
+        if seen := _seen(stretch, repairer):
             return seen
     text = relation(difference.ours, difference.theirs, port.nearness / 20)
     return Fix([], f"Your {difference.name} {text}.") if text else None
 
 
-def _seen(stretch: Stretch, values: dict[Node, NumPyArray]) -> Fix | None:
+def _seen(stretch: Stretch, repairer: Repairer) -> Fix | None:
     """A simple relation between the first arrays that are lost on either side."""
-    feeding = [y for x in stretch.start[:1] for y in x.inputs if is_activation(y)]
-    for entry in [x for x in stretch.goals if x.is_data and x.summary][:3]:
+    feeding = [y for x in stretch.start[:1] for y in x.inputs if y.is_activation]
+    for entry in [x for x in stretch.goals if x.summary][:3]:
         theirs = stretch.port.recording.values(entry)
         nodes = [x for x in stretch.start if x.size == entry.size and not is_moved(x)][:4]
         # On one line, the last array is the likeliest to be meant as the reference's.
         lines = groupby(nodes, lambda x: x.made_by.lines[:1])
         nodes = [x for _, run in lines for x in reversed(list(run))]
-        for node in (x for x in (*nodes, *feeding) if x in values and x.step):
-            if text := relation(values[node], theirs, stretch.port.nearness / 20):
+        for node in (x for x in (*nodes, *feeding) if x in repairer.values and x.step):
+            ours = repairer.values[node]
+            text = relation(ours, theirs, stretch.port.nearness / 20)
+            # An array that agrees may also be a multiple of a step in the reference's formula.
+            if text and (node in nodes or repairer.helps(node, rescaled(ours, theirs))):
                 return Fix([node.made_by], f"Your {node.shape} array {text}.")
     return None
 
@@ -57,15 +59,21 @@ def suspects(stretch: Stretch) -> Iterator[Step | None]:
     on_the_line = [x for x in start if x.made_by.lines[:1] == line][:6] or [first]
     inputs = [y for x in (*start[:1], *on_the_line) for y in x.inputs if y not in start]
     # A table of positions or a mask is suspect if it agrees nowhere on its way.
-    tables = ancestors((x for x in inputs if not is_activation(x) and x.size > 1), is_activation)
+    tables = ancestors(
+        (x for x in inputs if not x.is_activation and x.size > 1), lambda x: x.is_activation
+    )
     is_vouched_for = any(x.twin and is_float(x.aval) and x.size > max(x.shape) for x in tables)
     computed = [x for x in tables if x in lost and x.step and x.size > 1 and not is_moved(x)]
     computed = [x for x in computed if x.operation != "iota" and not _is_of_weights(x)]
     yield from (x.step for x in computed[:1] if not is_vouched_for)
+    agreeing = sorted((x for x in inputs if x.is_activation), key=lambda x: -x.number)
+    # Half of a fused operation agrees, and no weight comes next: its bias or scale is missing.
+    parts = [part for entry in stretch.entries[:1] for part in entry.parts]
+    if not any(map(is_weight, first.inputs)):
+        yield from (x.step for x in agreeing if parts and x.twin is parts[-1] and has_weights(x))
     yield first.step
     yield from (x.step for x in start[:1])
     # An operation that is missing belongs on the line of the last agreement.
-    agreeing = sorted((x for x in inputs if is_activation(x)), key=lambda x: -x.number)
     yield from (x.step for x in (*agreeing[:1], *computed, *start, *agreeing, *stretch.nodes))
     yield from (x.step for x in reversed(ancestors([stretch.difference.node])) if not start)
 

@@ -62,6 +62,7 @@ class Node:
     Attributes:
         given: The value of an argument, a weight or a literal. Any other array has a `step`.
         is_data: Whether it depends on the arguments.
+        is_activation: Whether it carries them through the layers, as a mask does not.
         is_from_integers: Whether it depends on no array of floats, as a table of positions does.
         epsilon: That of the reference, or of a weight before it that was rounded to fewer bits.
         twin: The reference's array with the same values, up to rounding and layout.
@@ -79,6 +80,12 @@ class Node:
     anchor: Match | None = None
     near_miss: Match | None = None
     users: list["Step"] = field(default_factory=list)
+    is_activation: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        is_lookup = self.operation in ("gather", "dynamic_slice", "dot_general")
+        carries = not self.step or is_lookup or any(x.is_activation for x in self.inputs)
+        self.is_activation = carries and self.is_data and not self.is_from_integers
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from ..._run.arrays import NumPyArray
 from ..rounding import Comparison, as_float64, compared, differs, distance
 from .machine import ROUNDINGS
 from .matching import Port, key_of, progress
-from .recording import Entry, comparable
+from .recording import SMALLEST, Entry, comparable
 from .references import Reference
 from .results import Pair
 from .tape import Node, Value, ancestors, is_float
@@ -44,12 +44,13 @@ class Difference(NamedTuple):
 
 
 class Verdict:
-    """Iterate over `differences()`. If there are none, `comparisons` has one for each result."""
+    """If `first_difference` finds none, `comparisons` has one for each result."""
 
     def __init__(self, port: Port, reference: Reference, tolerance: float | None) -> None:
         self._port, self._reference, self._tolerance = port, reference, tolerance
         self._epsilon = reference.recording.epsilon
         self._random = np.random.default_rng(0)
+        self._drowned = 0  # results that are no larger than their rounding error
         self.comparisons: list[Comparison] = []
 
     def first_difference(self, pairs: list[Pair], results: list[NumPyArray]) -> Difference | None:
@@ -59,25 +60,33 @@ class Verdict:
             ShapeError: If nothing differs, and a result cannot be judged.
         """
         port, undecided = self._port, None
-        exact = {}
+        unanchored: dict[Node, Value] = {}
         with progress("measuring rounding", total=len(port.steps)) as bar:
-            for node, value in port.replay(port.results, anew=lambda node: True, only="wide"):
-                exact |= {node: np.asarray(value.best)} if node in port.results else {}
+            for node, value in port.replay(port.results, anew=lambda node: True):
+                unanchored |= {node: value} if node in port.results else {}
                 bar.update()
         at_the_end = None
         for pair in pairs:
-            node, ours = port.results[pair.ours], results[pair.ours]
+            # Were the noise that of the compiled run, it would excuse whatever that gets wrong.
+            _, noise = unanchored[port.results[pair.ours]].on_host()
             try:
-                if at_the_end := self._in_result(pair, ours, distance(ours, exact[node])):
+                if at_the_end := self._in_result(pair, results[pair.ours], noise):
                     break
             except ShapeError as error:
                 undecided = undecided or error
+        if self._drowned == len(pairs):
+            undecided = ShapeError(
+                "cannot decide: rounding alone changes the result by as much as its size. Compare "
+                "in wider floats, with fewer layers, or with other arguments."
+            )
         inside = None if self._tolerance is not None and not at_the_end else self._near_miss()
         if undecided and not (at_the_end or inside):
             raise undecided
         return inside or at_the_end
 
-    def _in_result(self, pair: Pair, ours: NumPyArray, noise: NumPyArray) -> Difference | None:
+    def _in_result(
+        self, pair: Pair, ours: NumPyArray, noise: NumPyArray | None
+    ) -> Difference | None:
         node, recording = self._port.results[pair.ours], self._reference.recording
         theirs, entry = self._reference.results[pair.theirs], recording.result_entries[pair.theirs]
         if ours.shape != theirs.shape:
@@ -85,10 +94,11 @@ class Verdict:
         whole = self._judged(node, ours, theirs, noise, is_from_the_start=True)
         if not whole.is_rounding:
             if not is_float(ours) and self._is_near_tie(node, ours, theirs):
+                at = whole.position
                 raise ShapeError(
-                    f"cannot decide: {pair.name} is {ours[whole.index]} at {whole.index} and the "
-                    f"reference's is {theirs[whole.index]}, which a near tie explains. Compare "
-                    "the logits, or whichever floats it is chosen from."
+                    f"cannot decide: {pair.name} is {ours[at]} at {at} and the reference's is "
+                    f"{theirs[at]}, which a near tie explains. Compare the logits, or whichever "
+                    "floats it is chosen from."
                 )
             return Difference(pair.name, node, entry, whole, ours, theirs)
         self.comparisons.append(whole)
@@ -107,11 +117,9 @@ class Verdict:
         if not local.is_rounding:
             return Difference(pair.name, node, entry, local, ours, theirs)
         size = float(np.sqrt(np.mean(np.square(comparable(theirs), dtype=float))))
-        if min(whole.mean_error, local.mean_error) > size / 2 > 0:
-            raise ShapeError(
-                f"cannot decide: rounding alone changes {pair.name} by as much as its size. "
-                "Compare in wider floats, with fewer layers, or with other arguments."
-            )
+        self._drowned += (
+            ours.size >= SMALLEST and min(whole.mean_error, local.mean_error) > size / 2
+        )
         return None
 
     def _judged(
@@ -157,7 +165,7 @@ class Verdict:
         return Value(np.where(is_whole, x, shaken.astype(x.dtype)))
 
     def _step(self, x: NumPyArray) -> np.float32:
-        return np.float32(max(jnp.finfo(x.dtype).eps, self._epsilon))
+        return np.float32(max(float(jnp.finfo(x.dtype).eps), self._epsilon))
 
     def _is_near_tie(self, node: Node, ours: NumPyArray, theirs: NumPyArray) -> bool:
         """Whether errors of the size of rounding, just before each choice, give `theirs`."""
@@ -176,7 +184,8 @@ class Verdict:
             if not is_chosen_from(x) or value.wide is None:
                 return value
             best, noise = value.on_host()
-            reach = 4 * (np.nan_to_num(noise) + self._step(x.aval) * np.abs(best))  # type: ignore[arg-type]
+            assert noise is not None
+            reach = 4 * (np.nan_to_num(noise) + self._step(x.aval) * np.abs(best))
             reach = np.nan_to_num(reach, posinf=0.0)
             return Value(value.narrow, best + reach * self._random.uniform(-1, 1, best.shape))
 

@@ -1,0 +1,150 @@
+"""`check_same` names the faulty line, and says why."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jreshape as jrs
+
+from . import models
+from .models import X, line_of
+from .test_verdict import M, W, failure
+
+SAYINGS = {
+    "epsilon": "The reference computes add at",
+    "qkv": 'is rearranged by "a b (c d e) -> a c d b e", c=3, d=4 instead',
+    "exchange": "changes places with",
+    "scale": "is the reference's times 0.5",
+    "mask": "Otherwise, look at",
+    "axis": "in call 1 of 2 of that line",
+    "merge": 'is rearranged by "a b c d -> a c (b d)" instead',
+    "weight": 'the (16, 16) weight is rearranged by "a b -> b a".',
+    "flip": "the (16, 16) weight is reversed along axis 0.",
+    "gelu": "Its inputs agree with yours.",
+}
+
+
+@pytest.mark.parametrize("bug", SAYINGS)
+def test_the_first_place_is_the_faulty_line(bug):
+    error = failure(models.port(bug), models.reference, X)
+    assert error.places[0] == (models.__file__, line_of(bug))
+    assert SAYINGS[bug] in str(error)
+    assert (error.repair is not None) == (bug in ("qkv", "merge", "weight"))
+
+
+def test_the_whole_message_for_one_step_of_a_scan():
+    error = failure(models.port("weight", is_scanned=True), models.reference, X)
+    first, source, step, theirs, inputs, _, fix = str(error).splitlines()
+    assert f"models.py:{line_of('weight')} differs from its reference by " in first
+    assert "where rounding explains" in first
+    assert source.startswith('    | x = x + y @ w["out"]')
+    assert step == "  It is at step 1 of a scan."
+    assert theirs.startswith("  The reference computes dot_general at ")
+    assert theirs.endswith(f"models.py:{line_of('their_out')}.")
+    assert inputs == "  Its inputs agree with yours."
+    assert fix == '  fix: they agree here if the (16, 16) weight is rearranged by "a b -> b a".'
+    repair = error.repair
+    assert (repair.file, repair.line) == (error.places[0].file, error.places[0].line)
+    right = models.WEIGHTS["out"][1]
+    assert (jrs.rearrange(right.T, repair.pattern, **repair.sizes) == right).all()
+
+
+def test_a_transposed_result_has_a_repair():
+    assert failure(lambda x: x @ W, lambda x: (x @ W).T, M).repair.pattern == "a b -> b a"
+    error = failure(lambda x: x[:4] @ W, lambda x: (x[:4] @ W).T.reshape(2, 16), M)
+    assert "has shape (4, 8), and the reference's has (2, 16)" in str(error)
+    wanted = (M[:4] @ W).T.reshape(2, 16)
+    assert (jrs.rearrange(M[:4] @ W, error.repair.pattern, **error.repair.sizes) == wanted).all()
+
+
+def test_a_repair_must_last():
+    def model(x, first=W, factor=1.0):
+        x = jnp.tanh(x @ first) * factor
+        x = jnp.tanh(x @ M)
+        x = jnp.tanh(x @ (W + M))  # later
+        return x
+
+    def wrong_later(x):
+        x = jnp.tanh(x @ W.T)
+        x = jnp.tanh(x @ M)
+        x = jnp.tanh(x @ (W + M))
+        return x + 1
+
+    assert failure(lambda x: model(x, W.T, factor=2.0), model, M).repair is None
+    assert failure(wrong_later, model, M).repair.pattern == "a b -> b a"
+
+
+def test_all_weights_may_be_transposed():
+    def model(x, first=W, second=M):
+        x = jnp.tanh(x @ first)
+        return jnp.tanh(x @ second)
+
+    error = failure(lambda x: model(x, W.T, M.T), model, M)
+    assert '"a b -> b a", and the later weights likewise' in str(error)
+
+
+def test_queries_and_keys_are_repaired_together():
+    def scores(x, is_wrong=False):
+        def heads(y):
+            return y.reshape(2, 8, 4) if is_wrong else y.reshape(8, 2, 4).swapaxes(0, 1)  # heads
+
+        return heads(x @ W) @ heads(x @ M).mT
+
+    repair = failure(lambda x: scores(x, is_wrong=True), scores, M).repair
+    assert repair == (__file__, line_of("heads", __file__), "a (b c) -> b a c", {"b": 2})
+
+
+def test_tiled_key_heads():
+    def scores(x, spread):
+        keys = (x @ W).reshape(2, 4, 8)
+        keys = spread(keys)
+        return jnp.stack([x, -x, 2 * x, x * x]) @ keys.mT
+
+    def tiled(keys):
+        return jnp.tile(keys, (2, 1, 1))  # tiled
+
+    error = failure(lambda x: scores(x, tiled), lambda x: scores(x, lambda k: k.repeat(2, 0)), M)
+    assert error.repair.line == line_of("tiled", __file__)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "saying"),
+    [
+        (lambda y: y * -3, "is the reference's times -3."),
+        (lambda y: y + 0.5, "is the reference's plus 0.5."),
+        (lambda y: y[:, ::-1], "reversed along axis 1"),
+        (lambda y: y.at[0].set(0).at[:, -1].set(0), "only at the border of axes 0 and 1"),
+    ],
+)
+def test_without_a_repair_it_says_what_it_sees(spoil, saying):
+    error = failure(lambda x: spoil(x @ W), {"result": M @ W}, M)
+    assert saying in str(error)
+    assert error.repair is None
+
+
+def test_it_sees_through_custom_derivatives():
+    @jax.custom_vjp
+    def outer(x):
+        return inner(jnp.sin(x))
+
+    @jax.custom_jvp
+    def inner(x):
+        y = x @ W
+        y = jnp.cos(y)  # custom
+        return y @ M
+
+    outer.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    inner.defjvps(lambda t, *_: t)
+    error = failure(outer, lambda x: jnp.sin(jnp.sin(x) @ W) @ M, M)
+    assert error.places[0].line == line_of("custom", __file__)
+
+
+def test_weights_may_be_arguments():
+    def model(params, x, is_wrong=False):
+        x = jnp.tanh(x @ params["first"])
+        return x @ (params["second"].T if is_wrong else params["second"])  # argument
+
+    params = {"first": W, "second": np.sin(W)}
+    error = failure(lambda *args: model(*args, is_wrong=True), model, params, M)
+    assert error.repair.line == line_of("argument", __file__)
