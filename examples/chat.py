@@ -50,9 +50,8 @@ def rotate(x, positions, base):
     real, imaginary = jrs.split(x, "b h t (f + f)")
     speeds = base ** -jnp.linspace(0, 1, real.shape[-1], endpoint=False)
     angles = jrs.apply(jnp.multiply, positions, speeds, "t, f -> t f")
-    x = jrs.apply(
-        jnp.multiply, jax.lax.complex(real, imaginary), jnp.exp(1j * angles), "b h t f, t f"
-    )
+    pairs = jax.lax.complex(real, imaginary)
+    x = jrs.apply(jnp.multiply, pairs, jnp.exp(1j * angles), "b h t f, t f")
     return jrs.concat(x.real, x.imag, "b h t f, b h t f -> b h t (f + f)")
 
 
@@ -161,20 +160,19 @@ def weight_map(is_tied):
     layer, block, linear = "model.layers.{i}.", "blocks.{i}.", "out in -> in out"
     qkv = [f"{layer}self_attn.{part}_proj.weight" for part in "qkv"]
     gate_and_up = [f"{layer}mlp.{part}_proj.weight" for part in ("gate", "up")]
-    return jrs.WeightMap(
-        [
-            ("model.embed_tokens.weight", "embed.embedding"),
-            (layer + "input_layernorm.weight", block + "attention_norm.scale"),
-            (qkv, block + "qkv.kernel", "q in, k in, v in -> in (q + k + v)"),
-            (layer + "self_attn.o_proj.weight", block + "attention_out.kernel", linear),
-            (layer + "post_attention_layernorm.weight", block + "mlp_norm.scale"),
-            (gate_and_up, block + "gate_and_up.kernel", "f in, f in -> in (f + f)"),
-            (layer + "mlp.down_proj.weight", block + "down.kernel", linear),
-            ("model.norm.weight", "norm.scale"),
-            ("lm_head.weight", "embed.embedding" if is_tied else "unembed.embedding"),
-            ("{*path}.rotary_emb.inv_freq", None),
-        ]
-    )
+    rules = [
+        ("model.embed_tokens.weight", "embed.embedding"),
+        (layer + "input_layernorm.weight", block + "attention_norm.scale"),
+        (qkv, block + "qkv.kernel", "q in, k in, v in -> in (q + k + v)"),
+        (layer + "self_attn.o_proj.weight", block + "attention_out.kernel", linear),
+        (layer + "post_attention_layernorm.weight", block + "mlp_norm.scale"),
+        (gate_and_up, block + "gate_and_up.kernel", "f in, f in -> in (f + f)"),
+        (layer + "mlp.down_proj.weight", block + "down.kernel", linear),
+        ("model.norm.weight", "norm.scale"),
+        ("lm_head.weight", "embed.embedding" if is_tied else "unembed.embedding"),
+        ("{*path}.rotary_emb.inv_freq", None),
+    ]
+    return jrs.WeightMap(rules)
 
 
 def find(model):
@@ -270,9 +268,8 @@ def chat(folder, questions, **sampling):
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.encode(render(messages=messages), add_special_tokens=False).ids
         tokens, answer = [], ""
-        for token in takewhile(
-            lambda token: token not in ends, generate(model, prompt, **sampling)
-        ):
+        stream = generate(model, prompt, **sampling)
+        for token in takewhile(lambda token: token not in ends, stream):
             tokens.append(token)
             text = tokenizer.decode(tokens).rstrip("\ufffd")  # A character may take several tokens.
             print(text[len(answer) :], end="", flush=True)
@@ -289,24 +286,16 @@ def typed_questions():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n\nThe axes")[0])
-    parser.add_argument(
-        "question", nargs="*", help="without one, type questions, and end with Ctrl-D"
-    )
+    parser.add_argument("question", nargs="*", help="without one, type questions until Ctrl-D")
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on Hugging Face")
     parser.add_argument("--tokens", type=int, default=200, help="the most in one answer")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     questions = [" ".join(options.question)] if options.question else typed_questions()
+    sampling = {"most": options.tokens, "temperature": options.temperature, "seed": options.seed}
     try:
-        folder = find(options.model)
-        chat(
-            folder,
-            questions,
-            most=options.tokens,
-            temperature=options.temperature,
-            seed=options.seed,
-        )
+        chat(find(options.model), questions, **sampling)
     except (OSError, ValueError, TemplateError) as error:
         sys.exit(f"cannot run {options.model}: {error}")
 
