@@ -1,5 +1,6 @@
 """Casting, comparing and copying weights on the host."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -30,16 +31,25 @@ def cast(x: NumPyArray, dtype: np.dtype[Any], key: str) -> NumPyArray:
         result = x.astype(dtype)
         if kind is jnp.integer:
             lost = x[result != x]
-        elif (
-            jnp.finfo(dtype).max.item() >= jnp.finfo(x.dtype).max.item()
-            or np.isfinite(result).all()
-        ):
+        elif _largest(dtype) >= _largest(x.dtype) or np.isfinite(result).all():
             return result
-        else:
-            lost = x[np.isfinite(x) & ~np.isfinite(result)]
+        else:  # Some 8-bit floats have no infinity, and turn it into NaN.
+            lost = x[~np.isfinite(result) & ~np.isnan(x) & (result != x)]
     if lost.size:
         raise ShapeError(f"{key}: its {x.dtype} value {lost[0]} overflows {dtype}.")
     return result
+
+
+def _largest(dtype: np.dtype[Any]) -> float:
+    return float(jnp.finfo(dtype).max)
+
+
+def widest(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    """The dtype in which arrays of these dtypes are joined."""
+    distinct = dict.fromkeys(dtypes)
+    if distinct.keys() == {np.dtype(jnp.bfloat16), np.dtype(np.float16)}:
+        return np.dtype(np.float32)
+    return max(distinct, key=lambda dtype: dtype.itemsize)
 
 
 def are_equal(a: NumPyArray, b: NumPyArray) -> bool:
@@ -52,9 +62,11 @@ def contiguous(x: NumPyArray, copy: bool = False) -> NumPyArray:
     if x.flags.c_contiguous:
         return x.copy() if copy else x
     # NumPy's own copy of a transposed matrix keeps missing the cache, and strips stay in it.
-    result, bits = np.empty(x.shape, x.dtype), np.uint16 if x.itemsize == 2 else x.dtype
-    step = _STRIP if x.strides[-1] != x.itemsize and x.size > _STRIP**3 else x.shape[-1]
+    result = np.empty(x.shape, x.dtype)
+    bits = np.uint16 if x.itemsize == 2 else x.dtype  # Integers copy faster than bfloat16.
+    is_large_transpose = x.strides[-1] != x.itemsize and x.size > _STRIP**3
+    step = _STRIP if is_large_transpose else x.shape[-1]
     for start in range(0, x.shape[-1], step):
         strip = ..., slice(start, start + step)
-        result.view(bits)[strip] = x.view(bits)[strip]  # Integers copy faster than bfloat16.
+        result.view(bits)[strip] = x.view(bits)[strip]
     return result

@@ -13,6 +13,7 @@ from .._core.errors import ShapeError
 from .._run.arrays import NumPyArray
 
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
+_OTHER_FORMATS = *_PICKLES, ".npz", ".npy", ".json", ".h5", ".msgpack", ".gguf", ".onnx"
 _INDEX = ".index.json"
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 
@@ -39,8 +40,9 @@ def shards_of(path: Path) -> dict[Path, list[str]]:
     if indexes:
         shards = _read_index(indexes[0])
         whole = path / indexes[0].name.removesuffix(_INDEX)
-        for rival in indexes[1:] + [whole] * (whole in files and whole not in shards):
-            raise ShapeError(f"{indexes[0]} and {rival} are two checkpoints. Pass one of them.")
+        rivals = indexes[1:] + ([whole] if whole in files and whole not in shards else [])
+        if rivals:
+            raise ShapeError(f"{indexes[0]} and {rivals[0]} are two checkpoints. Pass one of them.")
         return shards
     for numbered in filter(None, (_SHARD.fullmatch(file.name) for file in files)):
         # Most shards are numbered from 1, and some from 0.
@@ -109,12 +111,14 @@ def as_destination(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ShapeError(f"save takes the model and then a path; got a {type(path).__name__}.")
     target = Path(path).expanduser()
-    if target.suffix in _PICKLES or (target.exists() and not target.is_file()):
+    names_a_folder = os.fspath(path).endswith(("/", os.sep))
+    is_no_file = target.exists() and not target.is_file()
+    if names_a_folder or is_no_file or target.suffix in _OTHER_FORMATS:
         raise ShapeError(f"save writes one safetensors file, and {path} cannot be one.")
     return target
 
 
-def write_file(tensors: Mapping[str, NumPyArray], path: Path) -> None:
+def write_file(tensors: Mapping[str, NumPyArray], metadata: dict[str, str], path: Path) -> None:
     """Replace the file once the new one is complete. The tensors must be contiguous.
 
     A link is replaced, and not followed: in Hugging Face's cache it leads to the download itself.
@@ -125,7 +129,7 @@ def write_file(tensors: Mapping[str, NumPyArray], path: Path) -> None:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         temporary.touch()
         mode = (path if replaces else temporary).stat().st_mode
-        safetensors.numpy.save_file(tensors, temporary, metadata={"format": "pt"})
+        safetensors.numpy.save_file(tensors, temporary, {"format": "pt"} | metadata)
         if replaces:  # Otherwise a power cut could lose both files.
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())

@@ -1,38 +1,30 @@
 """Pairing a model's leaves with a checkpoint's keys. It needs their shapes, and reads no tensor."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
-from typing import NamedTuple
 
 from .._core.arguments import Sizes
 from .._core.binding import NamedSizes
-from .._core.errors import PatternError, ShapeError
+from .._core.errors import PatternError
 from .checkpoints import Entry
-from .conversions import Applied, Planned, Shapes
+from .functions import Applied
 from .keys import Template
 from .models import Leaf
-from .problems import nearest_among, section
+from .patterns import Planned, Shapes
+from .problems import Problems
+from .rule_list import RuleList, Use
 from .rules import Rule
-
-
-class _Use(NamedTuple):
-    """A rule, and the values of the fields in its model's keys."""
-
-    rule: Rule
-    fields: tuple[tuple[str, str], ...]
-
-    def keys(self, numbers: Sequence[object]) -> list[str]:
-        """The checkpoint's keys, at one place in the stack."""
-        fields = dict((*self.fields, *zip(self.rule.stacked, numbers, strict=True)))
-        return [template.fill(fields) for template in self.rule.tensors]
 
 
 @dataclass(eq=False)
 class Transfer:
-    """Tensors and leaves that are converted together."""
+    """Tensors and leaves that are converted together.
+
+    `keys` are in the row-major order of their stack, with a rule's tuple of keys as the last axis.
+    """
 
     rule: Rule
     keys: list[str]
@@ -42,226 +34,195 @@ class Transfer:
 
 
 class Matching:
-    """What the rules make of one model and one checkpoint. Without `entries`, that is unknown.
+    """What the rules make of a model and a checkpoint. `entries` is None if there is no checkpoint.
 
     Attributes:
         transfers: What is loaded or saved.
         kept: The leaves that a rule leaves out.
         skipped: The checkpoint's keys that a rule leaves out.
-        wrong: What else is wrong with a key. The caller may add to it before `check`.
+        problems: What does not fit. The caller adds its own, and raises them.
     """
 
     def __init__(
-        self,
-        rules: Sequence[Rule],
-        sizes: NamedSizes,
-        leaves: Sequence[Leaf],
-        entries: Mapping[str, Entry] | None,
+        self, rules: RuleList, leaves: Sequence[Leaf], entries: Mapping[str, Entry] | None
     ) -> None:
+        self._rules, self._entries, self._has_checkpoint = rules, entries or {}, entries is not None
+        self._leaves = {key: leaf for leaf in leaves for key in leaf.keys}
+        self._filled_by: dict[Leaf, Use] = {}
+        self._owners: dict[str, list[Leaf]] = {}  # for each key of the checkpoint
+        self._fit, self._stacks = cache(_fit), cache(partial(_stacks, self._entries))
         self.transfers: list[Transfer] = []
         self.kept: list[Leaf] = []
-        self.wrong: dict[str, str] = {}
-        self._rules, self._sizes, self._entries = rules, sizes, entries
-        self._templates = [(rule, template) for rule in rules for template in rule.leaves]
-        self._leaves = {key: leaf for leaf in leaves for key in leaf.keys}
-        self._unfilled: list[Leaf] = []
-        self._missing: dict[str, str] = {}
-        self._needed: dict[str, Sizes] = {}  # the shapes of missing tensors
-        self._owners: dict[str, list[Leaf]] = {}
-        self._first: dict[Leaf, _Use] = {}
-        self._fit, self._stacks = cache(self._fitted), cache(self._stacks_in_checkpoint)
+        self.skipped: list[str] = []
+        self.problems = Problems(
+            in_checkpoint={key: entry.shape for key, entry in self._entries.items()},
+            in_model={key: leaf.value.shape for key, leaf in self._leaves.items()},
+        )
 
-        every_use: dict[_Use, None] = {}
+        ties: list[Use] = []
         for leaf in leaves:
-            uses = self._uses(leaf)
+            uses = self._uses_of(leaf)
             if self._leaves[leaf.key] is not leaf:
-                self.wrong[leaf.key] = "two arrays of the model have this key"
+                self.problems.wrong[leaf.key] = "two arrays of the model have this key"
             elif not uses:
-                self._unfilled.append(leaf)
+                self.problems.unfilled[leaf.key] = ""
             elif not uses[0].rule.tensors:
                 self.kept.append(leaf)
             else:
-                self._first[leaf] = uses[0]
-                every_use |= {use: None for use in uses if use.rule.tensors}
-        firsts = set(self._first.values())
-        for use in sorted(every_use, key=lambda use: use not in firsts):
-            self._add(use, is_tie=use not in firsts)
+                self._filled_by[leaf] = uses[0]
+                ties += [use for use in uses[1:] if use.rule.tensors]
+        firsts = dict.fromkeys(self._filled_by.values())
+        for use in firsts:
+            self._add(use, is_tie=False)
+        for use in dict.fromkeys(ties):
+            if use not in firsts and (not self._has_checkpoint or any(self._found(use))):
+                self._add(use, is_tie=True)
 
-        left_out = [template for rule in rules if not rule.leaves for template in rule.tensors]
-        others = [key for key in entries or () if key not in self._owners]
-        self.skipped = [key for key in others if any(x.match(key) is not None for x in left_out)]
-        self._unused = set(others).difference(self.skipped)
+        for key in self._entries:
+            if key in self._owners:
+                continue
+            if rules.leaves_out(key):
+                self.skipped.append(key)
+            else:
+                self.problems.unused[key] = self._why_unused(key)
 
-    def check(self) -> None:
-        """Raise one error that lists every problem."""
-        if not (self._unfilled or self._unused or self._missing or self.wrong):
-            return
-        every = {key: entry.shape for key, entry in (self._entries or {}).items()}
-        unused = {key: every[key] for key in self._unused}
-        unfilled = {leaf.key: leaf.value.shape for leaf in self._unfilled}
-        in_model = {key: leaf.value.shape for key, leaf in self._leaves.items()}
-        why_unused = {key: self._why_unused(key) for key in unused}
-        theirs = nearest_among(every, unused)
-        ours = nearest_among(in_model | self._needed, unfilled | self._needed)
-        no_notes = dict.fromkeys(unfilled, "")
-        lines = [
-            *section("Keys that the checkpoint lacks", self._missing, self._needed, theirs),
-            *section("Keys of the checkpoint that no rule uses", why_unused, unused, ours),
-            *section("Keys of the model that no rule fills", no_notes, unfilled, theirs),
-            *section("Keys that do not fit", self.wrong, {}, None),
-        ]
-        if unused or unfilled:
-            lines.append(
-                "To leave a key out, give it the rule (key, None) if it is the checkpoint's, or "
-                "(None, key) if it is the model's."
-            )
-        raise ShapeError("\n  ".join(lines))
-
-    def _uses(self, leaf: Leaf) -> list[_Use]:
+    def _uses_of(self, leaf: Leaf) -> list[Use]:
         """The rule that fills the leaf, and then its ties."""
-        uses = [use for key in leaf.keys for use in self._uses_of_key(key)]
+        uses = [use for key in leaf.keys for use in self._rules.uses_of(key)]
         if len(leaf.keys) > 1:  # Of a shared variable's keys, a checkpoint may have only one.
-            uses.sort(key=lambda use: (self._rules.index(use.rule), not any(self._found(use))))
+            order = self._rules.rules.index
+            uses.sort(key=lambda use: (order(use.rule), not any(self._found(use))))
         return uses
 
-    def _uses_of_key(self, key: str) -> Iterator[_Use]:
-        """The first rule that fits. Later ones are ties if they repeat its key, or spell it out."""
-        first = None
-        for rule, template in self._templates:
-            if first and template.outline != first.outline and template.text != key:
-                continue
-            if (fields := template.match(key)) is not None:
-                first = first or template
-                yield _Use(rule, tuple(sorted(fields.items())))
-
-    def _found(self, use: _Use) -> list[dict[str, Sizes]]:
-        """For each of the rule's keys, the checkpoint's keys that fit, with their stack numbers."""
-        if not use.rule.stacked:
-            return [{key: ()} if key in (self._entries or ()) else {} for key in use.keys(())]
-        fields = dict(use.fields)
-        return [
-            self._stacks(use.rule, template).get(
-                tuple(fields[name] for name in template.fields if name in fields), {}
-            )
-            for template in use.rule.tensors
-        ]
-
-    def _stacks_in_checkpoint(
-        self, rule: Rule, template: Template
-    ) -> dict[tuple[str, ...], dict[str, Sizes]]:
-        """The keys that fit the template, grouped by the values of its other fields."""
-        stacks: dict[tuple[str, ...], dict[str, Sizes]] = defaultdict(dict)
-        for key in self._entries or ():
-            if fields := template.match(key):
-                numbers = [fields.pop(name) for name in rule.stacked]
-                if all(map(str.isdecimal, numbers)):
-                    stacks[tuple(fields.values())][key] = tuple(map(int, numbers))
-        return stacks
-
-    def _add(self, use: _Use, is_tie: bool) -> None:
+    def _add(self, use: Use, is_tie: bool) -> None:
         """Add the use's transfer, or its problems."""
-        names = [template.fill(dict(use.fields)) for template in use.rule.leaves]
-        by_key = {name: self._leaves.get(name) for name in names}
-        leaves, found = [leaf for leaf in by_key.values() if leaf], self._found(use)
-        if is_tie and self._entries is not None and not any(found):
+        leaves = [self._leaves[key] for key in use.leaf_keys() if key in self._leaves]
+        conversion = self._conversion(use, leaves) if self._has_all_leaves(use, is_tie) else None
+        if conversion is None:  # The problem is listed. Do not list these keys as unused too.
+            for found, first_key in zip(self._found(use), use.tensor_keys(), strict=True):
+                for key in found or [first_key]:
+                    self._claim(key, None, leaves)
             return
-        strangers = [
-            key
-            for key, leaf in by_key.items()
-            if leaf not in self._first or not (is_tie or self._first[leaf] == use)
-        ]
-        for key in strangers:
-            why = "an earlier rule takes it" if by_key[key] else "the model has no such array"
-            self.wrong[key] = f"it is a part of {use.rule.written}, but {why}"
-        conversion = None if strangers else self._conversion(use, leaves, found)
-        if conversion:
-            keys = [key for x in product(*map(range, conversion.stack)) for key in use.keys(x)]
-        else:  # The problem is listed. Do not list these keys as unused too.
-            fields = [f"{{{name}}}" for name in use.rule.stacked]
-            keys = [
-                key for x, name in zip(found, use.keys(fields), strict=True) for key in x or [name]
-            ]
+
+        places = product(*map(range, conversion.stack))
+        keys = [key for place in places for key in use.tensor_keys(place)]
         if not keys:
-            self.wrong[leaves[0].key] = "its stack is empty. Give it the rule (None, key)"
+            self.problems.wrong[leaves[0].key] = "its stack is empty. Give it the rule (None, key)"
         if is_tie and all(self._owners.get(key) == leaves for key in keys):
             return  # It repeats an earlier rule.
-
-        shapes = conversion.tensor_shapes if conversion else None
+        shapes = conversion.tensor_shapes
         for position, key in enumerate(keys):
-            shape = shapes[position % len(shapes)] if shapes else None
-            self._claim(key, shape, leaves)
-        if conversion:
-            self.transfers.append(Transfer(use.rule, keys, leaves, conversion, is_tie))
+            self._claim(key, shapes[position % len(shapes)] if shapes else None, leaves)
+        self.transfers.append(Transfer(use.rule, keys, leaves, conversion, is_tie))
+
+    def _has_all_leaves(self, use: Use, is_tie: bool) -> bool:
+        """A rule with a tuple of the model's keys needs them all. List those that it lacks."""
+        lacking = {}
+        for key in use.leaf_keys():
+            if (leaf := self._leaves.get(key)) is None:
+                lacking[key] = "the model has no such array"
+            elif leaf not in self._filled_by or (self._filled_by[leaf] != use and not is_tie):
+                lacking[key] = "an earlier rule takes it"
+        for key, why in lacking.items():
+            self.problems.wrong[key] = f"it is a part of {use.rule.written}, but {why}"
+        return not lacking
 
     def _claim(self, key: str, shape: Sizes | None, leaves: list[Leaf]) -> None:
+        """Give a key of the checkpoint to the leaves, which need it to have this shape."""
+        problems = self.problems
         if key in self._owners:
-            owner = self._owners[key][0]
-            self.wrong[key] = f"both {owner.key} and {leaves[0].key} would be saved under this key"
+            both = f"{self._owners[key][0].key} and {leaves[0].key}"
+            problems.wrong[key] = f"both {both} would be saved under this key"
         self._owners[key] = leaves
-        if self._entries is None:
-            return
-        if key not in self._entries:
-            self._missing[key] = f"for {_named(leaves)}"
-            self._needed |= {} if shape is None else {key: shape}
-        elif shape not in (None, found := self._entries[key].shape):
-            self.wrong[key] = f"its shape is {found}, and {_named(leaves)} needs {shape}"
+        if key in self._entries:
+            if shape not in (None, found := self._entries[key].shape):
+                problems.wrong[key] = f"its shape is {found}, and {_named(leaves)} needs {shape}"
+        elif self._has_checkpoint:
+            problems.missing[key] = f"for {_named(leaves)}"
+            if shape is not None:
+                problems.needed[key] = shape
 
-    def _conversion(
-        self, use: _Use, leaves: list[Leaf], found: list[dict[str, Sizes]]
-    ) -> Planned | Applied | None:
-        """Fit the rule to the shapes, or list why it does not fit.
-
-        If the tensors do not fit, the model alone may tell the shapes that they need.
-        """
-        rule, leaf_shapes = use.rule, tuple(leaf.value.shape for leaf in leaves)
-        attempts: list[tuple[Shapes | None, NamedSizes]] = [(None, ())]
-        if self._entries and all(found):
-            shapes = tuple(_commonest([self._entries[key].shape for key in keys]) for keys in found)
-            attempts.insert(0, (shapes, ()))
-            if rule.stacked:  # With "(layer expert)", only the checkpoint tells how many of each.
-                numbers = zip(*(x for keys in found for x in keys.values()), strict=True)
-                counts = tuple(zip(rule.stacked, (max(x) + 1 for x in numbers), strict=True))
-                attempts.insert(1, (shapes, counts))
-        errors = []
-        for tensor_shapes, counts in attempts:
+    def _conversion(self, use: Use, leaves: list[Leaf]) -> Planned | Applied | None:
+        """Fit the rule to the shapes, or list why it does not fit."""
+        leaf_shapes = tuple(leaf.value.shape for leaf in leaves)
+        for tensor_shapes, sizes in self._clues(use):
             try:
-                return self._fit(rule, tensor_shapes, leaf_shapes, counts)
+                return self._fit(use.rule, tensor_shapes, leaf_shapes, sizes)
             except PatternError as error:
-                errors.append(str(error).splitlines()[0].rstrip("."))
-        if self._entries is None or all(found):
-            key = next(iter(found[0]), None) or use.keys([0] * len(rule.stacked))[0]
-            reason = errors[0] if self._entries is None else errors[-2]
-            advice = ", or pass like=checkpoint" * (
-                self._entries is None and "told apart" in reason
-            )
-            self.wrong[key] = f"for {_named(leaves)}, {reason}{advice}, in {rule.written}"
+                reason = str(error).splitlines()[0].rstrip(".")
+        found = self._found(use)
+        if self._has_checkpoint and not all(found):
+            return None  # The missing keys are listed, and their shapes might have settled it.
+        if not self._has_checkpoint and "told apart" in reason:
+            reason += ", or pass like=checkpoint"
+        key = next(iter(found[0]), use.tensor_keys()[0])
+        self.problems.wrong[key] = f"for {_named(leaves)}, {reason}, in {use.rule.written}"
         return None
 
-    def _fitted(
-        self, rule: Rule, tensors: Shapes | None, leaves: Shapes, counts: NamedSizes
-    ) -> Planned | Applied:
-        assert rule.conversion
-        return rule.conversion.fit(tensors, leaves, (*counts, *self._sizes))
+    def _clues(self, use: Use) -> Iterator[tuple[Shapes | None, NamedSizes]]:
+        """Tensors' shapes and known sizes, with more of the checkpoint in each attempt.
+
+        Where the model alone tells the sizes, an error can say what the checkpoint should have.
+        """
+        yield None, self._rules.sizes
+        if not all(found := self._found(use)):
+            return
+        shapes = tuple(self._entries[next(iter(keys))].shape for keys in found)
+        yield shapes, self._rules.sizes
+        if use.rule.stacked:  # With "(layer expert)", only the checkpoint tells how many of each.
+            numbers = zip(*(place for keys in found for place in keys.values()), strict=True)
+            counts = zip(use.rule.stacked, (max(x) + 1 for x in numbers), strict=True)
+            yield shapes, (*counts, *self._rules.sizes)
+
+    def _found(self, use: Use) -> list[dict[str, Sizes]]:
+        """For each of the rule's keys, the checkpoint's that fit, with their stack places."""
+        if not use.rule.stacked:
+            return [{key: ()} if key in self._entries else {} for key in use.tensor_keys()]
+        found, fields = [], dict(use.fields)
+        for template in use.rule.tensors:
+            values = tuple(fields[name] for name in template.fields if name in fields)
+            found.append(self._stacks(use.rule, template).get(values, {}))
+        return found
 
     def _why_unused(self, key: str) -> str:
-        """If a rule has the key, why the rule is not used for it."""
-        for rule in (rule for rule in self._rules if rule.conversion):
-            for fields in (
-                x for template in rule.tensors if (x := template.match(key)) is not None
-            ):
-                if not fields.keys() >= set(rule.leaves[0].fields):
-                    continue
-                target = rule.leaves[0].fill(fields)
-                if (leaf := self._leaves.get(target)) is None:
-                    return f"a rule has it, but the model has no {target}"
-                if leaf in self._first and self._first[leaf].rule is rule:
-                    return f"the stack in {_named([leaf])} has no place for it"
-                return f"a rule has it, but an earlier one takes {target}"
+        """If a rule has the checkpoint's key, why the rule is not used for it."""
+        for rule, _, fields in self._rules.by_tensor.matches(key):
+            if not fields.keys() >= set(rule.leaves[0].fields):
+                continue
+            target = rule.leaves[0].fill(fields)
+            if (leaf := self._leaves.get(target)) is None:
+                return f"a rule has it, but the model has no array {target}"
+            if leaf in self._filled_by and self._filled_by[leaf].rule is rule:
+                return f"the stack in {_named([leaf])} has no place for it"
+            return f"a rule has it, but an earlier one takes {target}"
+        for rule, _, fields in self._rules.by_leaf.matches(key):
+            is_swapped = any(
+                fields.keys() >= set(x.fields) and x.fill(fields) in self._leaves
+                for x in rule.tensors
+            )
+            if is_swapped:
+                return "a rule has it second, but the checkpoint's key comes first"
         return ""
 
 
-def _commonest(shapes: list[Sizes]) -> Sizes:
-    return shapes[0] if len(shapes) == 1 else Counter(shapes).most_common(1)[0][0]
+def _fit(
+    rule: Rule, tensors: Shapes | None, leaves: Shapes, sizes: NamedSizes
+) -> Planned | Applied:
+    assert rule.conversion
+    return rule.conversion.fit(tensors, leaves, sizes)
+
+
+def _stacks(
+    keys: Iterable[str], rule: Rule, template: Template
+) -> dict[tuple[str, ...], dict[str, Sizes]]:
+    """The keys that fit and their places, grouped by the fields that are not stacked."""
+    stacks: dict[tuple[str, ...], dict[str, Sizes]] = defaultdict(dict)
+    for key in keys:
+        if fields := template.match(key):
+            place = [fields.pop(name) for name in rule.stacked]
+            if all(map(str.isdecimal, place)):
+                stacks[tuple(fields.values())][key] = tuple(map(int, place))
+    return stacks
 
 
 def _named(leaves: list[Leaf]) -> str:

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from .._core.errors import ShapeError
 from .._run.arrays import Array, NumPyArray, is_tracer
@@ -25,6 +26,10 @@ class Leaf:
     @property
     def key(self) -> str:
         return self.keys[0]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.value.shape) * self.value.dtype.itemsize
 
     @property
     def is_abstract(self) -> bool:
@@ -124,6 +129,13 @@ def _every_key(key: str, shared: list[list[str]]) -> list[str]:
     return keys
 
 
+def current_mesh() -> Mesh:
+    try:
+        return jax.sharding.get_mesh()
+    except ValueError:
+        raise ShapeError("this works on the host. Load and save outside jit.") from None
+
+
 def sharding_of(leaf: Leaf) -> Sharding | None:
     """Where the leaf's array goes. With None it is not committed to a device."""
     value = leaf.value
@@ -135,7 +147,7 @@ def sharding_of(leaf: Leaf) -> Sharding | None:
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         if sharding.mesh.empty:
             return None
-        mesh = jax.sharding.get_mesh()  # `eval_shape` leaves out the devices
+        mesh = current_mesh()  # `eval_shape` leaves out the devices
         if mesh.shape_tuple != sharding.mesh.shape_tuple:
             raise ShapeError(
                 f"its mesh {dict(sharding.mesh.shape)} has no devices. Load inside "

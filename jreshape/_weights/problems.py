@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from math import prod
 from typing import TypeAlias
@@ -10,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._core.arguments import Sizes
+from .._core.errors import ShapeError
 
 # A layer's number is a whole part of the key. In a key with no such part it ends a word: "Block_3".
 _WHOLE_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
@@ -20,7 +22,39 @@ _SMALLEST_GROUP = 3
 Nearest: TypeAlias = Callable[[str, Sizes | None], str]
 
 
-def section(
+@dataclass
+class Problems:
+    """The shape of each key on either side, and a note for each key that has a problem."""
+
+    in_checkpoint: dict[str, Sizes]
+    in_model: dict[str, Sizes]
+    missing: dict[str, str] = field(default_factory=dict)
+    needed: dict[str, Sizes] = field(default_factory=dict)  # the shapes of missing keys, if known
+    unused: dict[str, str] = field(default_factory=dict)
+    unfilled: dict[str, str] = field(default_factory=dict)
+    wrong: dict[str, str] = field(default_factory=dict)
+
+    def raise_if_any(self) -> None:
+        if not (self.missing or self.unused or self.unfilled or self.wrong):
+            return
+        theirs = _nearest_among(self.in_checkpoint, self.unused)
+        ours = _nearest_among(self.in_model | self.needed, {*self.unfilled, *self.needed})
+        sections = [
+            ("Keys that the checkpoint lacks", self.missing, self.needed, theirs),
+            ("Keys of the checkpoint that no rule uses", self.unused, self.in_checkpoint, ours),
+            ("Keys of the model that no rule fills", self.unfilled, self.in_model, theirs),
+            ("Keys that do not fit", self.wrong, {}, None),
+        ]
+        lines = [line for section in sections for line in _section(*section)]
+        if self.unused or self.unfilled:
+            lines.append(
+                "To leave a key out, give it the rule (key, None) if it is the checkpoint's, or "
+                "(None, key) if it is the model's."
+            )
+        raise ShapeError("\n  ".join(lines))
+
+
+def _section(
     title: str, notes: Mapping[str, str], shapes: Mapping[str, Sizes], nearest: Nearest | None
 ) -> list[str]:
     """A title, and a line for each key in `notes`, with its shape and the nearest other key.
@@ -67,7 +101,7 @@ def _ranges(numbers: Iterable[int]) -> str:
     return "{" + ",".join(f"{x[0]}..{x[-1]}" if len(x) > 1 else str(x[0]) for x in runs) + "}"
 
 
-def nearest_among(shapes: Mapping[str, Sizes], unpaired: Container[str]) -> Nearest | None:
+def _nearest_among(shapes: Mapping[str, Sizes], unpaired: Container[str]) -> Nearest | None:
     """A function that finds the nearest key. An unpaired one is likelier to be what was meant.
 
     Keys are compared by the trigrams that they share, since `difflib` is too slow for 10,000.

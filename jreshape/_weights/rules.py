@@ -5,8 +5,9 @@ from typing import Any
 
 from .._core.errors import PatternError, ShapeError
 from .._core.parsing import as_pattern
-from .conversions import Functions, Pattern
+from .functions import Functions
 from .keys import Template
+from .patterns import Pattern
 
 _EXAMPLE = '("fc.weight", "fc.kernel", "out in -> in out")'
 
@@ -16,6 +17,8 @@ class Rule:
 
     Attributes:
         written: The rule as the user wrote it, with tuples for lists.
+        tensors: The checkpoint's keys.
+        leaves: The model's keys.
         stacked: The fields that only the checkpoint's keys have.
         conversion: None if one side has no keys.
     """
@@ -29,7 +32,7 @@ class Rule:
         self.tensors, self.leaves = map(_templates, self.written[:2])
         self.stacked: tuple[str, ...] = ()
         self.conversion: Pattern | Functions | None = None
-        how = self.written[2] if len(written) == 3 else None
+        self.conversion_as_written = how = self.written[2] if len(written) == 3 else None
         if self.tensors and self.leaves:
             self.stacked = self._stacked_fields()
             self.conversion = self._conversion(how)

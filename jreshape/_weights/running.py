@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from math import prod
 from typing import TypeVar
 
 import jax
 
 from .matching import Transfer
+from .models import current_mesh
 
 _Result = TypeVar("_Result")
 
@@ -28,15 +28,13 @@ def run(
 
     # JAX's settings belong to a thread.
     x64, device = jax.enable_x64.value, jax.default_device.value
-    mesh = jax.sharding.get_mesh()
+    mesh = current_mesh()
 
     def with_callers_settings(transfer: Transfer) -> _Result:
         with jax.enable_x64(x64), jax.default_device(device), jax.set_mesh(mesh):
             return function(transfer)
 
-    sizes = {
-        x: sum(prod(y.value.shape) * y.value.dtype.itemsize for y in x.leaves) for x in transfers
-    }
+    sizes = {x: sum(leaf.nbytes for leaf in x.leaves) for x in transfers}
     ordered = sorted(transfers, key=sizes.__getitem__, reverse=True)
     large = sum(size >= LEAST_BYTES_FOR_THREAD for size in sizes.values()) if in_threads else 0
     total = sum(sizes.values())

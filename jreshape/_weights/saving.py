@@ -1,43 +1,45 @@
 """From a model back to a checkpoint."""
 
+import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from .._core.errors import error_context
+from .._core.errors import ShapeError
 from .._ops.inputs.host_arrays import to_host
 from .._run.arrays import NumPyArray
-from .checkpoints import UNREADABLE, Checkpoint
-from .conversions import Planned
-from .dtypes import are_equal, cast, contiguous, kind_of
-from .files import write_file
+from .checkpoints import Checkpoint, opened
+from .dtypes import are_equal, cast, contiguous, kind_of, widest
 from .matching import Matching, Transfer
+from .patterns import Planned
+from .rule_list import RuleList
 from .running import run
 
 
 def tensors_of(
-    matching: Matching, like: Checkpoint | None, dtype: np.dtype[Any] | None, copy: bool
+    matching: Matching, like: Checkpoint | None, dtype: DTypeLike | None, copy: bool
 ) -> Iterator[tuple[str, NumPyArray]]:
     """Each key with its contiguous tensor. Without `copy` that may be a view of the model."""
+    floating, problems = _as_floating(dtype), matching.problems
     for leaf in (leaf for transfer in matching.transfers for leaf in transfer.leaves):
         if leaf.is_abstract:
-            matching.wrong[leaf.key] = "it is abstract, and has no values to save"
+            problems.wrong[leaf.key] = "it is abstract, and has no values to save"
     if like:
-        matching.wrong |= {
-            key: UNREADABLE for key in matching.skipped if like.entries[key].dtype is None
-        }
-    matching.check()
-    if like:
-        matching.wrong |= _stale_ties(matching, like)
-        matching.check()
+        problems.wrong |= like.unreadable(matching.skipped)
+    problems.raise_if_any()
+    if like:  # This reads tensors, so it waits until the keys fit.
+        problems.wrong |= _stale_ties(matching, like)
+        problems.raise_if_any()
 
     def save_one(transfer: Transfer) -> list[tuple[str, NumPyArray]]:
-        tensors = zip(transfer.keys, _converted(transfer, dtype), strict=True)
+        tensors = zip(transfer.keys, _converted(transfer, like, floating), strict=True)
         return [(key, contiguous(x, copy)) for key, x in tensors]
 
     # Processes must gather their arrays in one order.
@@ -47,19 +49,32 @@ def tensors_of(
         yield from ((key, contiguous(like.read(key))) for key in matching.skipped)
 
 
-def _converted(transfer: Transfer, dtype: np.dtype[Any] | None) -> list[NumPyArray]:
-    arrays = [to_host(leaf.value) for leaf in transfer.leaves]
-    own = max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
-    if any(x.dtype != own and x.itemsize == own.itemsize == 2 for x in arrays):
-        own = np.dtype(np.float32) if kind_of(own) is jnp.floating else own  # bfloat16 and float16
-    wanted = own if dtype is None or kind_of(own) is not jnp.floating else dtype
+def _as_floating(dtype: DTypeLike | None) -> np.dtype[Any] | None:
+    if dtype is None:
+        return None
+    with suppress(TypeError):
+        if kind_of(floating := np.dtype(dtype)) is jnp.floating:
+            return floating
+    raise ShapeError(
+        f"dtype must be a floating-point dtype of JAX or NumPy, since a cast may not change an "
+        f"array's kind; got {dtype!r}."
+    )
+
+
+def _converted(
+    transfer: Transfer, like: Checkpoint | None, floating: np.dtype[Any] | None
+) -> Iterable[NumPyArray]:
+    arrays, keys = [to_host(leaf.value) for leaf in transfer.leaves], transfer.keys
+    wanted = widest(x.dtype for x in arrays)
+    if floating is not None and kind_of(wanted) is jnp.floating:
+        wanted = floating
     if isinstance(transfer.conversion, Planned):
-        return list(transfer.conversion.back([cast(x, wanted, transfer.keys[0]) for x in arrays]))
-    with error_context(f"in the rule for {transfer.keys[0]}"):
-        tensors = list(transfer.conversion.back(arrays))
+        return transfer.conversion.back([cast(x, wanted, keys[0]) for x in arrays])
+    shapes = [like.entries[key].shape if like else None for key in keys]
+    tensors = transfer.conversion.back(keys, arrays, shapes)
     return [  # A function may change the kind, as one that quantizes does.
         cast(x, wanted, key) if kind_of(x.dtype) is kind_of(wanted) else x
-        for key, x in zip(transfer.keys, tensors, strict=True)
+        for key, x in zip(keys, tensors, strict=True)
     ]
 
 
@@ -67,6 +82,7 @@ def _stale_ties(matching: Matching, like: Checkpoint) -> dict[str, str]:
     """The matrices that are not loaded, and equal one that is. Each has its remedy."""
 
     def sample(x: NumPyArray) -> tuple[object, ...]:
+        """Equal tensors have equal samples, so few pairs are compared, and few are held."""
         return x.shape, x.reshape(-1)[:: x.size // 64 + 1].astype(complex).tobytes()
 
     loaded = {key: transfer for transfer in matching.transfers for key in transfer.keys}
@@ -77,7 +93,7 @@ def _stale_ties(matching: Matching, like: Checkpoint) -> dict[str, str]:
             suspects[sample(like.read(key))].append(key)
     suspect_shapes, stale = {shape for shape, _ in suspects}, {}
     for twin, transfer in loaded.items():
-        if like.entries[twin].shape in suspect_shapes and like.entries[twin].dtype is not None:
+        if like.entries[twin].shape in suspect_shapes and not like.entries[twin].problem:
             tensor = like.read(twin)
             for key in suspects.get(sample(tensor), ()):
                 if key not in stale and are_equal(tensor, like.read(key)):
@@ -105,14 +121,28 @@ def is_spread(matching: Matching) -> bool:
     )
 
 
-def write_in_process_0(tensors: dict[str, NumPyArray], path: Path) -> None:
+def refuse_to_drop(rules: RuleList, saved: Container[str], path: Path) -> None:
+    """Saved over its source without `like`, a model would destroy what it never loaded."""
+    try:
+        with opened(path) as old:
+            dropped = [key for key in old.entries if key not in saved and rules.leaves_out(key)]
+    except (ShapeError, OSError):  # There is no checkpoint there.
+        return
+    if dropped:
+        raise ShapeError(
+            f"{path} has tensors that are not loaded, and this would drop them: "
+            f"{reprlib.repr(dropped)}. Pass like={str(path)!r} to keep them, or remove the file."
+        )
+
+
+def in_process_0(write: Callable[[], None], path: Path) -> None:
     """The other processes wait for the file, and raise if it could not be written."""
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
     is_written = False
     try:
         if jax.process_index() == 0:
-            write_file(tensors, path)
+            write()
             is_written = True
     finally:
         is_written = bool(broadcast_one_to_all(np.int32(is_written)))

@@ -1,29 +1,22 @@
 """The public class."""
 
 import os
-import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
-from .._core.binding import as_named_sizes
-from .._core.errors import PatternError, ShapeError, error_context
-from .._core.parsing import did_you_mean, normalized
+from .._core.errors import error_context
 from .._core.stored import FORMAT, check_format
 from .._run.arrays import NumPyArray
 from . import loading, saving
-from .checkpoints import name_of, opened
-from .conversions import Pattern
-from .dtypes import kind_of
+from .checkpoints import Checkpoint, name_of, opened
 from .files import as_destination, write_file
 from .matching import Matching
 from .models import Model
-from .rules import Rule
+from .rule_list import RuleList
 
 _Model = TypeVar("_Model")
 _Path: TypeAlias = str | os.PathLike[str]
@@ -55,20 +48,8 @@ class WeightMap:
     """
 
     def __init__(self, rules: Iterable[Sequence[object]], **sizes: SupportsIndex) -> None:
-        if isinstance(rules, Mapping | str) or not isinstance(rules, Iterable):
-            hint = " For a dict of keys, pass its items()." * isinstance(rules, Mapping)
-            raise ShapeError(f"WeightMap takes a list of rules, got {reprlib.repr(rules)}.{hint}")
-        self._rules: list[Rule] = []
-        for written in rules:
-            with error_context(f"in the rule {written!r}"):
-                self._rules.append(Rule(written))
-        self._sizes = as_named_sizes(sizes)
-        patterns = [x.conversion for x in self._rules if isinstance(x.conversion, Pattern)]
-        names = {name for pattern in patterns for name in pattern.names}
-        for name, size in self._sizes:
-            if normalized(name) not in names:
-                hint = did_you_mean(name, sorted(names))
-                raise PatternError(f"{name}={size} names no axis of any rule.{hint}")
+        self._rules = RuleList(rules, sizes)
+        self._rules.warn_of_unreachable_rules()
 
     def load(self, checkpoint: _Source, like: _Model) -> _Model:
         """A new model like `like`, with the checkpoint's weights.
@@ -85,7 +66,7 @@ class WeightMap:
         """
         with error_context(f"cannot load {name_of(checkpoint)}"), opened(checkpoint) as source:
             model = Model(like)
-            matching = Matching(self._rules, self._sizes, model.weights, source.entries)
+            matching = Matching(self._rules, model.weights, source.entries)
             return loading.load(matching, source, model)
 
     def state_dict(
@@ -104,7 +85,8 @@ class WeightMap:
                 that is not loaded would be saved stale.
             FileNotFoundError: If a file of `like` is missing.
         """
-        with self._tensors(model, like, dtype, copy=True) as (_, tensors):
+        with self._saving(model, like) as (matching, source):
+            tensors = saving.tensors_of(matching, source, dtype, copy=True)
             return dict(sorted(tensors, key=lambda pair: pair[0]))
 
     def save(
@@ -126,55 +108,50 @@ class WeightMap:
             dtype: As for `state_dict`.
 
         Raises:
-            ShapeError: As for `state_dict`.
+            ShapeError: As for `state_dict`. Also if the file has tensors that a rule leaves out,
+                and `like` does not supply them.
             OSError: If the file cannot be written.
         """
         destination = as_destination(path)
-        with self._tensors(model, like, dtype, copy=False) as (matching, pairs):
+        with self._saving(model, like) as (matching, source):
             is_spread = saving.is_spread(matching)
             is_writer = not is_spread or jax.process_index() == 0
+            pairs = saving.tensors_of(matching, source, dtype, copy=False)
             tensors = {key: x for key, x in pairs if is_writer}  # All processes help to gather.
-        (saving.write_in_process_0 if is_spread else write_file)(tensors, destination)
+
+        def write() -> None:
+            saving.refuse_to_drop(self._rules, tensors, destination)
+            write_file(tensors, source.metadata if source else {}, destination)
+
+        if is_spread:
+            saving.in_process_0(write, destination)
+        else:
+            write()
 
     @contextmanager
-    def _tensors(
-        self, model: object, like: _Source | None, dtype: DTypeLike | None, copy: bool
-    ) -> Iterator[tuple[Matching, Iterator[tuple[str, NumPyArray]]]]:
+    def _saving(
+        self, model: object, like: _Source | None
+    ) -> Iterator[tuple[Matching, Checkpoint | None]]:
         call = "cannot save this model" + ("" if like is None else f" like {name_of(like)}")
         with error_context(call), nullcontext() if like is None else opened(like) as source:
             entries = source.entries if source else None
-            matching = Matching(self._rules, self._sizes, Model(model).weights, entries)
-            yield matching, saving.tensors_of(matching, source, _as_floating(dtype), copy)
+            yield Matching(self._rules, Model(model).weights, entries), source
 
     def __repr__(self) -> str:
-        rules = "".join(f"    {rule.written!r},\n" for rule in self._rules)
-        sizes = "".join(f", {name}={size}" for name, size in self._sizes)
+        rules = "".join(f"    {rule.written!r},\n" for rule in self._rules.rules)
+        sizes = "".join(f", {name}={size}" for name, size in self._rules.sizes)
         return f"WeightMap([\n{rules}]{sizes})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, WeightMap) and self.__getstate__() == other.__getstate__()
 
     def __hash__(self) -> int:
-        return hash(tuple(rule.written for rule in self._rules))
+        return hash(self.__getstate__()["rules"])
 
     def __getstate__(self) -> dict[str, Any]:
-        rules = tuple(rule.written for rule in self._rules)
-        return {"format": FORMAT, "rules": rules, "sizes": dict(self._sizes)}
+        rules = tuple(rule.written for rule in self._rules.rules)
+        return {"format": FORMAT, "rules": rules, "sizes": dict(self._rules.sizes)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state["format"])
-        WeightMap.__init__(self, state["rules"], **state["sizes"])
-
-
-def _as_floating(dtype: DTypeLike | None) -> np.dtype[Any] | None:
-    if dtype is None:
-        return None
-    try:
-        if kind_of(floating := np.dtype(dtype)) is jnp.floating:
-            return floating
-    except TypeError:
-        pass
-    raise ShapeError(
-        f"dtype must be a floating-point dtype of JAX or NumPy, since a cast may not change an "
-        f"array's kind; got {dtype!r}."
-    )
+        self._rules = RuleList(state["rules"], state["sizes"])

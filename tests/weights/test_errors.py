@@ -117,7 +117,24 @@ def test_an_unused_key_says_why_its_rule_was_not_used():
     rules = [("new.{k}", "{k}.w"), ("old.{k}", "{k}.{p}"), ("x.{k}.{p}", "{k}.{p}")]
     t = random_tensors(dict.fromkeys(["new.a", "new.b", "x.a.w"], (1,)))
     found = refusal(jrs.WeightMap(rules).load, t, {"a.w": abstract(1)})
-    assert "the model has no b.w" in found and "an earlier one takes a.w" in found
+    assert "has no array b.w" in found and "an earlier one takes a.w" in found
+
+
+def test_a_rule_with_its_keys_exchanged_is_pointed_out():
+    weights = jrs.WeightMap([("{i}.kernel", "{i}.weight")])
+    t, like = {"0.weight": normal(2)}, {"0.kernel": abstract(2)}
+    assert "the checkpoint's key comes first" in refusal(weights.load, t, like)
+    assert "comes first" not in refusal(weights.load, t, {"0.bias": abstract(2)})
+
+
+def test_an_entry_that_is_no_array_is_refused_only_if_it_is_needed():
+    t, like = {"w": normal(2), "_extra_state": b"fp8"}, {"w": abstract(2)}
+    weights = jrs.WeightMap([("_extra_state", None), ("w", "w")])
+    model = weights.load(t, like)
+    assert_same(model["w"], t["w"])
+    message = "_extra_state: expected a JAX or NumPy array, got the bytes"
+    assert message in refusal(weights.state_dict, model, like=t)
+    assert message in refusal(SAME.load, t, like | {"_extra_state": abstract()})
 
 
 def test_saving_without_a_checkpoint_checks_the_model():
@@ -135,6 +152,7 @@ def test_saving_without_a_checkpoint_checks_the_model():
         (np.float32([3.4e38]), "bfloat16", "overflows"),
         (np.array([1e6], jnp.bfloat16), "float16", "overflows"),
         (np.float32([500]), "float8_e4m3fn", "overflows"),
+        (np.float32([-np.inf]), "float8_e4m3fn", "-inf overflows"),
         (np.float64([1e300]), "float32", "overflows"),
         (np.complex128([1e300j]), "complex64", "overflows"),
         (np.int64([2**31]), "int32", "2147483648 overflows int32"),
@@ -195,7 +213,6 @@ def test_saved_arrays_keep_the_models_dtypes_unless_one_is_given():
     [
         ([1], "a path, or a mapping"),
         ({"state_dict": {}}, "checkpoint['state_dict']"),
-        ({"name": "gpt"}, "cannot read name"),
         ({0: np.ones(1)}, "strings"),
     ],
 )

@@ -161,16 +161,35 @@ def test_a_model_does_not_change_with_its_file_and_may_be_saved_over_it(file):
     assert bits(model) == bits(MODEL)
 
 
+def test_a_save_does_not_destroy_tensors_that_were_never_loaded(file):
+    before = file.read_bytes()
+    assert "['count']. Pass like=" in refusal(WEIGHTS.save, MODEL, file)
+    assert file.read_bytes() == before
+    for old in (b"no checkpoint", safetensors.numpy.save({"other": np.ones(1)})):
+        file.write_bytes(old)
+        WEIGHTS.save(MODEL, file)
+        assert sorted(load_file(file)) == ["a.weight", "b.weight"]
+
+
+def test_the_metadata_of_like_is_saved(file):
+    save_file(TENSORS, file, {"licence": "MIT"})
+    WEIGHTS.save(MODEL, file, like=file)
+    with safetensors.safe_open(file, "numpy") as saved:
+        assert saved.metadata() == {"format": "pt", "licence": "MIT"}
+
+
 def test_a_save_that_fails_leaves_the_old_file_and_no_other(file, monkeypatch):
     def fail(tensors, path, metadata):
         path.write_bytes(b"half")
         raise safetensors.SafetensorError("Error while serializing: I/O error: No space left")
 
     before = file.read_bytes()
-    assert "cannot store" in refusal(WEIGHTS.save, {"a": np.ones((1, 1), complex)}, file)
+    assert "cannot store" in refusal(
+        WEIGHTS.save, {"a": np.ones((1, 1), complex)}, file.with_name("x")
+    )
     monkeypatch.setattr(safetensors.numpy, "save_file", fail)
     with pytest.raises(OSError, match=r"model\.safetensors.*No space"):
-        WEIGHTS.save(MODEL, file)
+        WEIGHTS.save(MODEL, file, like=file)
     assert (file.read_bytes(), os.listdir(file.parent)) == (before, [file.name])
 
 
@@ -178,25 +197,26 @@ def test_a_saved_file_has_the_usual_permissions_or_keeps_its_own(file):
     (usual := file.with_name("usual")).touch()
     WEIGHTS.save(MODEL, new := file.with_name("new.safetensors"))
     file.chmod(0o640)
-    WEIGHTS.save(MODEL, file)
+    WEIGHTS.save(MODEL, file, like=file)
     assert (new.stat().st_mode, stat.S_IMODE(file.stat().st_mode)) == (usual.stat().st_mode, 0o640)
 
 
 def test_saving_over_a_link_leaves_the_download_alone(file):
     (link := file.with_name("link.safetensors")).symlink_to(file)
-    WEIGHTS.save(MODEL, link)
-    assert ("count" in load_file(file), "count" in load_file(link)) == (True, False)
+    before = file.read_bytes()
+    WEIGHTS.save(jax.tree.map(lambda x: -x, MODEL), link, like=link)
+    assert file.read_bytes() == before != link.read_bytes()
 
 
 def test_where_nothing_can_be_saved(file, monkeypatch):
-    for path in (file.parent, file.with_suffix(".pt")):
+    for path in (file.parent, file.with_suffix(".pt"), file.with_name(INDEX), f"{file}2/"):
         assert "one safetensors file" in refusal(WEIGHTS.save, MODEL, path)
     assert "and then a path" in refusal(WEIGHTS.save, file, MODEL)
     with pytest.raises(FileNotFoundError, match=r"no/x\.safetensors"):
         WEIGHTS.save(MODEL, file.parent / "no/x.safetensors")
     monkeypatch.setattr(os, "access", lambda *_: False)  # Root may write any file.
     with pytest.raises(PermissionError, match=r"model\.safetensors"):
-        WEIGHTS.save(MODEL, file)
+        WEIGHTS.save(MODEL, file, like=file)
 
 
 def test_a_mapping_needs_no_extra_and_a_file_names_it(file, monkeypatch):
@@ -211,7 +231,8 @@ def test_neither_flax_nor_pytorch_is_imported(file):
     code = """
 import sys, jax, jreshape as jrs
 weights = jrs.WeightMap([("a.weight", "a"), ("{*key}", None)])
-weights.save(weights.load(sys.argv[1], {"a": jax.ShapeDtypeStruct((3, 2), "f4")}), sys.argv[1])
+path = sys.argv[1]
+weights.save(weights.load(path, {"a": jax.ShapeDtypeStruct((3, 2), "f4")}), path, like=path)
 print({"flax", "torch"} & set(sys.modules))
 """
     assert run_python("-c", code, file) == "set()\n"

@@ -1,7 +1,9 @@
 """NNX, Linen, Equinox and plain pytrees, real and abstract, on one device and on meshes."""
 
+import gc
 import socket
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
@@ -152,6 +154,7 @@ def test_a_pytree_keeps_its_numpy_arrays_and_what_is_no_array():
 
 def test_what_may_hide_weights_is_not_passed_over():
     assert "outside jit" in refusal(jax.jit(SAME.state_dict), {"x": 1.0})
+    assert "outside jit" in refusal(jax.jit(lambda: SAME.load({"x": 1.0}, {"x": abstract()})))
     assert "x is a " in refusal(SAME.state_dict, {"x": jax.new_ref(jnp.ones(2))})
     assert "the model is a " in refusal(SAME.load, {}, Net)
 
@@ -206,6 +209,18 @@ def test_the_host_holds_a_few_tensors_at_a_time(any_thread):
     finally:
         tracemalloc.stop()
     assert 1 < peak / t["0.weight"].nbytes < 8
+
+
+def test_a_model_is_freed_after_saving_without_waiting_for_the_garbage_collector():
+    model = {"x": jnp.ones(2)}
+    array = weakref.ref(model["x"])
+    gc.disable()
+    try:
+        SAME.state_dict(model)
+        del model
+        assert array() is None
+    finally:
+        gc.enable()
 
 
 def test_only_a_long_load_shows_progress(capsys, monkeypatch):

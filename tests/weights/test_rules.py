@@ -48,7 +48,6 @@ def test_each_key_of_the_model_takes_the_first_rule_that_fits():
         ("{*path}.weight", "{*path}.scale"),
         ("{*path}.weight", "{*path}.embedding"),
         ("never.{*path}", "{*path}"),
-        ("fc.weight", "fc.kernel"),
     ]
     expected = {
         "special.kernel": t["s"],
@@ -58,6 +57,41 @@ def test_each_key_of_the_model_takes_the_first_rule_that_fits():
     }
     weights, model = there_and_back(rules, t, expected)
     assert bits(weights.state_dict(model)) == bits(t)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (("{*p}.weight", "{*p}.kernel", LINEAR), ("fc.weight", "fc.kernel")),
+        (
+            ("{*p}.weight", "{*p}.kernel", LINEAR),
+            ("{i}.q.weight", "{i}.q.kernel", "(a b) -> (b a)"),
+        ),
+        (("{*p}", "{*p}"), ("{*p}.weight", "{*p}.scale")),
+        (("{*p}", "{*p}"), (None, "{*p}.lora_a")),
+        ((None, "{name}"), ("a", "b")),
+    ],
+)
+def test_a_rule_that_an_earlier_one_always_overrules_is_warned_of(first, later):
+    with pytest.warns(UserWarning, match="never used") as caught:
+        jrs.WeightMap([first, later])
+    assert f"{later} is never used, since {first}" in str(caught[0].message)
+    assert caught[0].filename == __file__
+    jrs.WeightMap([later, first])  # In the tests, a warning is an error.
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [("{a}.w", "{a}.k"), ("x.{*p}", "{*p}.k")],  # The second also fits longer keys.
+        [("{a}_{b}", "{a}_{b}"), ("x.{my_name}", "{my_name}")],
+        [("{*p}", "{*p}"), ("a.{i}", "a.{i}")],  # Both do the same.
+        [("{*p}", "{*p}"), ("head", "table")],  # a tie
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_other_rules_are_not_warned_of(rules):
+    jrs.WeightMap(rules)
 
 
 def test_a_concat_takes_its_sizes_from_the_checkpoint_or_from_sizes():
@@ -154,6 +188,7 @@ def test_a_function_that_works_in_place_changes_nothing():
     weights = jrs.WeightMap([("n", "n", (lambda x: x.__iadd__(1), lambda x: x.__isub__(1)))])
     model = {"n": np.ones(2)}
     assert (weights.state_dict(model)["n"].tolist(), model["n"].tolist()) == ([0, 0], [1, 1])
+    assert (weights.load(model, model)["n"].tolist(), model["n"].tolist()) == ([2, 2], [1, 1])
 
 
 def test_a_functions_results_are_checked():
@@ -163,6 +198,15 @@ def test_a_functions_results_are_checked():
     assert "shape (3, 2), and not (2, 3)" in refusal(weights.state_dict, like, t)
     weights = jrs.WeightMap([("x", "y", (lambda x: (x, x), np.copy))])
     assert "2 arrays for 1 key" in refusal(weights.load, t, like)
+
+
+def test_an_error_inside_a_function_names_the_layers_key():
+    def there(x):
+        return x.t() if x.any() else x
+
+    t = {"x0": np.zeros(2, "float32"), "x1": np.ones(2, "float32")}
+    with pytest.raises(AttributeError, match="in the rule for x1"):
+        jrs.WeightMap([("x{n}", "y", (there, np.copy))]).load(t, {"y": abstract(2, 2)})
 
 
 def test_keys_that_are_left_out():
@@ -227,8 +271,9 @@ def test_a_tied_matrix_is_never_saved_stale():
         ((("a{i}", "b"), "c", "x, y -> i (x + y)"), "same fields"),
         ((("a", "b"), "c"), "needs a pattern"),
         (("a", "b", np.transpose), "two functions"),
-        (("a", "b", "x y -> x"), "left side only"),
-        (("a", "b", "x -> x y"), "right side only"),
+        (("a", "b", "x y -> x"), "left side only, so there is no inverse"),
+        (("a", "b", "x -> x y"), "right side only, so there is no inverse"),
+        (("a ", "b"), "white space"),
         (("a", "b", "x y"), "arrow"),
         ((("a", "b"), "c", "x, n y -> n (x + y)"), "no inverse"),
         ((("a", "b"), "c", "x, y, z -> (x + y + z)"), "3 keys"),
