@@ -144,4 +144,8 @@ def einsum():
 
 
 if __name__ == "__main__":
+    # JAX runs a program of under 1,000 operations, such as our gather, on the calling thread, and
+    # any other on a worker. The peers would share that worker's memory, and warm the cache for
+    # each other. So every program runs on the calling thread.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     main(windows, padded_plans, einsum)

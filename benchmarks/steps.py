@@ -15,6 +15,7 @@ from harness import (
     duration,
     main,
     race_jitted,
+    race_on,
     random_array,
     show,
     show_ratios,
@@ -133,6 +134,23 @@ def cnns():
     compare("CNNs with max pooling", CNNS, {"jreshape": jrs, "einops": einops, "Flax": FLAX})
 
 
+def cnn_workarounds():
+    """On jax 0.10.2, XLA's library runs a convolution on one core unless a reduction joins it."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    by_function = SimpleNamespace(reduce=lambda x, pattern, _: jrs.reduce(x, pattern, jnp.max))
+    libraries, cases = {"jreshape": jrs, "einops": einops, "with jnp.max": by_function}, {}
+    for case, (model, shape) in CNNS.items():
+        x = random_array(shape)
+        parameters, steps = steps_of(model, libraries, x)
+        jitted = {name: jax.jit(step) for name, step in steps["inference"].items()}
+        jitted["with the option"] = jax.jit(
+            steps["inference"]["jreshape"], compiler_options=options
+        )
+        times = race_on(jitted, parameters, x, rounds=21)
+        cases[case] = {name: times["einops"] / times[name] for name in jitted if name != "einops"}
+    show_ratios("CNNs with max pooling, inference step: speed-up over einops", cases)
+
+
 def other_models():
     compare("Other models", OTHERS, {"jreshape": jrs, "einops": einops})
 
@@ -159,4 +177,4 @@ def compilation():
 
 
 if __name__ == "__main__":
-    main(cnns, other_models, compilation)
+    main(cnns, cnn_workarounds, other_models, compilation)
