@@ -10,6 +10,12 @@ from PIL import Image
 from tests.support import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
+PORTING = ROOT / "notebooks/6_porting.ipynb"
+OFFLINE_NOTEBOOKS = sorted(set(ROOT.glob("notebooks/*.ipynb")) - {PORTING})
+
+downloads = pytest.mark.skipif(
+    "JRESHAPE_PORT_TEST" not in os.environ, reason="opt-in: see docs/porting.md"
+)
 
 
 def figure(label, output):
@@ -79,7 +85,7 @@ def test_the_exported_digits_model_runs_at_any_batch_size_without_jreshape(train
     assert lines == ["(1, 64) True", "(7, 64) True", "(500, 64) True", "False"]
 
 
-@pytest.mark.skipif("JRESHAPE_PORT_TEST" not in os.environ, reason="opt-in: see docs/porting.md")
+@downloads
 @pytest.mark.filterwarnings("default")
 def test_the_ported_vit_gives_the_logits_of_pytorch(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
@@ -97,7 +103,7 @@ def test_the_ported_vit_gives_the_logits_of_pytorch(monkeypatch):
     assert difference < 1e-3
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", OFFLINE_NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.filterwarnings("default")
 def test_notebooks_run_and_were_saved_with_their_output(path, tmp_path):
     def kinds(notebook):
@@ -110,3 +116,49 @@ def test_notebooks_run_and_were_saved_with_their_output(path, tmp_path):
     saved = kinds(notebook)
     assert any(saved)
     assert kinds(nbclient.execute(notebook, cwd=tmp_path, timeout=300)) == saved
+
+
+def assert_the_port_goes_as_its_text_says(notebook):
+    def printed_by(call):
+        """What each cell that makes this call printed."""
+        return [
+            "".join(output.get("text", "") for output in cell.outputs)
+            for cell in notebook.cells
+            if cell.cell_type == "code" and call in cell.source
+        ]
+
+    def blamed_line(failure):
+        return re.search(r"^ +\| (.*)", failure, re.MULTILINE)[1]
+
+    (keys,) = printed_by("WeightMap([])")
+    assert "lm_head.weight" in keys and "wte.embedding" in keys
+
+    epsilon, order, gelu, ported, reloaded = printed_by("compare(")
+    assert "self.ln_1(x)" in blamed_line(epsilon) and "In[4]:19" in epsilon
+    assert "(h three d)" in blamed_line(order) and "fix:" in order
+    assert "approximate=False" in blamed_line(gelu)
+    assert ported.startswith("The result agrees") and reloaded.startswith("The result agrees")
+
+    (flow,) = printed_by("check_flow(")
+    assert flow.count(" holds: ") == 4
+
+    (written,) = printed_by(".generate(")
+    before, after = written.splitlines()
+    assert "tuned in Flax" in after and "Flax" not in before
+
+    # Warnings and progress bars go to stderr, and hold the paths of the machine.
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+
+
+def test_the_porting_tutorial_was_saved_with_its_three_failures():
+    assert_the_port_goes_as_its_text_says(nbformat.read(PORTING, as_version=4))
+
+
+@downloads
+@pytest.mark.filterwarnings("default")
+def test_the_porting_tutorial_finds_its_mistakes_and_returns_to_pytorch(tmp_path):
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    notebook = nbformat.read(PORTING, as_version=4)
+    assert_the_port_goes_as_its_text_says(nbclient.execute(notebook, cwd=tmp_path, timeout=300))
