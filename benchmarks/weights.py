@@ -92,6 +92,13 @@ def with_safe_open(path, dtype, is_stacked):
         return dict(arranged(lambda key: file.get_tensor(key).astype(dtype), keys, is_stacked, jnp))
 
 
+def with_pread(path, dtype, is_stacked):
+    """The way in which WeightMap reads, in one thread and without its checks."""
+    with safe_open(path, "numpy", backend="pread") as file:
+        pairs = arranged(file.get_tensor, file.keys(), is_stacked, np)
+        return {key: jax.device_put(x.astype(dtype, copy=False)) for key, x in pairs}
+
+
 def save_with_numpys_transpose(model, path):
     tensors = {
         key: np.ascontiguousarray(transposed(key, np.asarray(x))) for key, x in model.items()
@@ -108,6 +115,7 @@ LOADERS = {
     "load_file, NumPy's transpose": with_numpys_transpose,
     "load_file, JAX's transpose": with_jaxs_transpose,
     "safe_open for Flax": with_safe_open,
+    "safe_open with pread, NumPy's transpose": with_pread,
 }
 SAVERS = {
     "WeightMap": PLAIN.save,
@@ -120,20 +128,8 @@ def memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def wait_for_a_quiet_moment(patience):
-    """Whether, within `patience` seconds, nothing else was running for a tenth of a second."""
-    start = last_busy = time.monotonic()
-    while time.monotonic() - last_busy < 0.1:
-        if not Path("/proc/loadavg").read_text().split()[3].startswith("1/"):
-            last_busy = time.monotonic()
-        if last_busy - start > patience:
-            return False
-        time.sleep(0.01)
-    return True
-
-
 def measure(task, case, method, folder):
-    """One run's seconds, its peak memory over the weights' size, and whether it began quietly."""
+    """One run's seconds, and its peak memory over the weights' size."""
     import flax  # noqa: F401  (`safe_open` would import it while it is timed)
 
     shapes, stored, dtype, is_stacked = CASES[case]
@@ -145,7 +141,6 @@ def measure(task, case, method, folder):
     model = weights.load(path, like) if task == "save" else None
     (jnp.ones((2, 3)).T + 1).block_until_ready()  # starts the backend and the compiler
 
-    was_quiet = wait_for_a_quiet_moment(patience=1)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = memory("VmRSS"), time.perf_counter()
     if task == "save":
@@ -162,7 +157,7 @@ def measure(task, case, method, folder):
             assert np.array_equal(found[key], file.get_tensor(key)), key
     if task == "save":
         saved.unlink()
-    return seconds, peak / sum(x.nbytes for x in model.values()), was_quiet
+    return seconds, peak / sum(x.nbytes for x in model.values())
 
 
 def write_checkpoints(folder):
@@ -195,16 +190,13 @@ def main():
             output = subprocess.check_output([sys.executable, __file__, "--one", *job, folder])
             results[job].append(json.loads(output))
             loads.append(os.getloadavg()[0])
-    # The runs that began on a quiet machine count, or all if there were none.
-    times = {
-        job: [x[0] for x in results[job] if x[2]] or [x[0] for x in results[job]] for job in jobs
-    }
+    times = {job: [seconds for seconds, _ in results[job]] for job in jobs}
     rows = []
     for job in jobs:
-        _, peaks, were_quiet = zip(*results[job], strict=True)
         seconds, ours = median(times[job]), median(times[*job[:2], "WeightMap"])
-        rows.append([*job, seconds, min(times[job]), seconds / ours, max(peaks), sum(were_quiet)])
-    headers = ["", "", "", "median s", "least s", "over WeightMap", "peak / weights", "quiet runs"]
+        peak = max(peak for _, peak in results[job])
+        rows.append([*job, seconds, min(times[job]), seconds / ours, peak])
+    headers = ["", "", "", "median s", "least s", "over WeightMap", "peak / weights"]
     print(tabulate(rows, headers, floatfmt=".3f"))
     print(f"jax {jax.__version__}, {os.cpu_count()} cores, mean load {np.mean(loads):.1f}")
 
