@@ -25,6 +25,10 @@ def numpy_function(program: Program, speed_up: SpeedUp) -> NumPyFunction:
     input_shapes = [program.input_shape, *(operation.shape for operation in program.operations)]
     functions = list(map(partial(_function, speed_up), input_shapes, program.operations))
     returns_copy = program.returns_copy
+    match program.operations:
+        case (*earlier, ops.Broadcast(shape)) | (*earlier, ops.Broadcast(shape), ops.Reshape()):
+            if returns_copy and 0 not in shape:
+                functions[len(earlier)] = _keeping_any_mask(partial(_stored_broadcast, shape))
 
     def run(x: NumPyArray) -> NumPyArray:
         try:
@@ -69,6 +73,16 @@ def _function(speed_up: SpeedUp, input_shape: Sizes, operation: Operation) -> Nu
             raise AssertionError("a program with an out_sharding runs in JAX")
         case _:
             assert_never(operation)
+
+
+def _stored_broadcast(shape: Sizes, x: NumPyArray) -> NumPyArray:
+    """A copy of a broadcast view pays for each short chunk, and is up to ten times slower."""
+    np.broadcast_to(x, shape)  # this refuses a shape that is too large, before anything is stored
+    y = np.array(x, ndmin=len(shape), copy=None)
+    for axis in reversed(range(y.ndim)):  # outer axes then repeat longer chunks
+        if y.shape[axis] != shape[axis]:
+            y = y.repeat(shape[axis], axis)
+    return y
 
 
 def _one_after_another(functions: list[NumPyFunction], x: NumPyArray) -> NumPyArray:

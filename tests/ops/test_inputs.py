@@ -131,6 +131,22 @@ def test_a_numpy_repeat_owns_its_memory(pattern):
         assert result.flags.writeable and not np.shares_memory(result, x)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", ">f4", "U3", object])
+def test_a_numpy_repeat_of_several_axes_keeps_the_dtype_and_the_mask(dtype):
+    data = np.arange(6).reshape(3, 2).astype(dtype).T
+    x = np.ma.masked_array(data, np.eye(2, 3, dtype=bool))
+    y = jrs.repeat(x, "h w -> n (h p) (q w)", n=2, p=3, q=4)
+    expected = x[None][[0, 0]][:, np.arange(6) // 3][:, :, np.arange(12) % 3]
+    assert y.dtype == x.dtype and y.flags.c_contiguous
+    assert np.array_equal(y.data, expected.data) and np.array_equal(y.mask, expected.mask)
+
+
+def test_a_numpy_repeat_stores_nothing_for_an_empty_or_an_impossible_result():
+    assert jrs.repeat(np.ones(1), "a -> n a r", n=0, r=2**50).shape == (0, 1, 2**50)
+    with pytest.raises(jrs.ShapeError):
+        jrs.repeat(np.ones(1), "a -> a r", r=2**62)
+
+
 def test_copy_true_never_returns_the_inputs_buffer():
     x = jnp.asarray(counting((2, 3)))
     with jax.disable_jit():
