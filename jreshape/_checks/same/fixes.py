@@ -93,9 +93,14 @@ def rearrangement(port: Port, node: Node, wanted: NumPyArray, user: Step) -> Fix
         fix = _fix([best.step, *steps], _noun(best.source), best.layout, best.ending)
         return fix._replace(is_doubtful=best.scrambles)
     now = np.asarray(port.values_of([node])[0].best).astype(wanted.dtype)
-    for x, noun in [(now, _noun(node)), (now.ravel(), f"{_noun(node)}, flattened,")]:
-        if found := _layout(x, wanted):
-            return _fix([*steps, _where_moved(node, user)], noun, found, "")
+    # Axes of 4 and 10 that should be 10 and 4 have no pattern, until one side is flat.
+    for source, target, noun, ending in [
+        (now, wanted, _noun(node), ""),
+        (now.ravel(), wanted, f"{_noun(node)}, flattened,", ""),
+        (now, wanted.ravel(), _noun(node), ", and given its shape again"),
+    ]:
+        if found := _layout(source, target):
+            return _fix([*steps, _where_moved(node, user)], noun, found, ending)
     return None
 
 

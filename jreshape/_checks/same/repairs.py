@@ -103,6 +103,9 @@ class Repairer:
         shapes = [x.shape for x in self._sites] + [x.shape for x in self._stretch.goals]
         sizes = sorted({2, 3, *(n for shape in shapes for n in shape[1:] if n > 1)})
         is_cut = [x for x in self._sites if any(y.operation in ("slice", "split") for y in x.users)]
+        is_cut += [
+            x.inputs[0] for x in is_cut if x.operation == "reshape" and x.inputs[0] in self.values
+        ]
         for node in dict.fromkeys(x for x in (*is_cut, *feeding) if not is_weight(x)):
             yield from (_Trial(node, x) for x in reorders.with_factors_swapped(node.shape, sizes))
 

@@ -8,9 +8,12 @@ import numpy as np
 from .fixes import Fix, rearrangement
 from .hints import relation, rescaled
 from .matching import key_of
+from .recording import WEIGHT
 from .repairs import Repairer
-from .stretch import Stretch, has_weights, is_moved, is_weight
+from .stretch import Stretch, is_moved, is_weight
 from .tape import Node, Step, ancestors, is_float
+
+_CUTS = {"slice", "split", "chunk", "unbind", "unstack"}  # as JAX and PyTorch call them
 
 
 def finding(stretch: Stretch) -> Fix | None:
@@ -34,9 +37,11 @@ def finding(stretch: Stretch) -> Fix | None:
 def _seen(stretch: Stretch, repairer: Repairer) -> Fix | None:
     """A simple relation between the first arrays that are lost on either side."""
     feeding = [y for x in stretch.start[:1] for y in x.inputs if y.is_activation]
+    # The mean of an array that is already wrong may be off by a constant, and is not the cause.
+    whole = [x for x in stretch.start if x.size >= stretch.start[0].size]
     for entry in [x for x in stretch.goals if x.summary][:3]:
         theirs = stretch.port.recording.values(entry)
-        nodes = [x for x in stretch.start if x.size == entry.size and not is_moved(x)][:4]
+        nodes = [x for x in whole if x.size == entry.size and not is_moved(x)][:4]
         # On one line, the last array is the likeliest to be meant as the reference's.
         lines = groupby(nodes, lambda x: x.made_by.lines[:1])
         nodes = [x for _, run in lines for x in reversed(list(run))]
@@ -67,10 +72,14 @@ def suspects(stretch: Stretch) -> Iterator[Step | None]:
     computed = [x for x in computed if x.operation != "iota" and not _is_of_weights(x)]
     yield from (x.step for x in computed[:1] if not is_vouched_for)
     agreeing = sorted((x for x in inputs if x.is_activation), key=lambda x: -x.number)
-    # Half of a fused operation agrees, and no weight comes next: its bias or scale is missing.
-    parts = [part for entry in stretch.entries[:1] for part in entry.parts]
-    if not any(map(is_weight, first.inputs)):
-        yield from (x.step for x in agreeing if parts and x.twin is parts[-1] and has_weights(x))
+    for entry in stretch.entries[:1]:
+        # Half of a fused layer agrees, and no weight comes next: its bias or scale is missing.
+        is_layer = entry.parts and any(x.origin is WEIGHT for x in entry.inputs)
+        if is_layer and not any(map(is_weight, first.inputs)):
+            yield from (x.step for x in agreeing if x.twin is entry.parts[-1])
+        # Both cut up an array that agrees, and the pieces differ.
+        if entry.origin.operation in _CUTS:
+            yield from (x.step for x in start[:1] if x.operation in _CUTS)
     yield first.step
     yield from (x.step for x in start[:1])
     # An operation that is missing belongs on the line of the last agreement.
