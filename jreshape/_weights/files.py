@@ -78,7 +78,7 @@ def _check_exists(path: Path, problem: str) -> None:
 
 
 def _check_is_downloaded(path: Path) -> None:
-    _check_exists(path, "there is no such file or folder")
+    _check_exists(path, "there is no such file or folder, and jreshape downloads nothing")
     if not path.is_file():
         raise ShapeError(f"{path} is not a regular file.")
     with path.open("rb") as file:

@@ -137,6 +137,8 @@ class Matching:
         if key in self._entries:
             if shape not in (None, found := self._entries[key].shape):
                 problems.wrong[key] = f"its shape is {found}, and {_named(leaves)} needs {shape}"
+                if leaves[0].value.shape == found:
+                    problems.wrong[key] += " under this pattern. It would fit with none"
         elif self._has_checkpoint:
             problems.missing[key] = f"for {_named(leaves)}"
             if shape is not None:

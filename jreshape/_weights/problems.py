@@ -116,6 +116,7 @@ def _nearest_among(shapes: Mapping[str, Sizes], unpaired: Container[str]) -> Nea
     index = {trigram: np.array(positions) for trigram, positions in holders.items()}
     lengths = np.array([len(_trigrams(key)) for key in keys])
     sizes = np.array([prod(shapes[key]) for key in keys])
+    roles = np.array([_role(key) for key in keys])
     weights = np.array([2 if key in unpaired else 1 for key in keys])
 
     def nearest(key: str, shape: Sizes | None) -> str:
@@ -125,10 +126,17 @@ def _nearest_among(shapes: Mapping[str, Sizes], unpaired: Container[str]) -> Nea
         scores = common / (lengths + len(trigrams) - common)
         if shape is not None:  # Names may have little in common, and an array keeps its size.
             scores += 0.2 * (sizes == prod(shape))
+        scores += 0.4 * (roles == _role(key))
         best = keys[np.argmax(weights * scores)]
         return f"{best} {shapes[best]}"
 
     return nearest
+
+
+def _role(key: str) -> str:
+    """The key's last word, in PyTorch's terms."""
+    word = re.split("[._/]", key)[-1]
+    return "weight" if word in ("kernel", "scale", "embedding") else word
 
 
 def _trigrams(key: str) -> set[str]:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jreshape as jrs
 
@@ -148,3 +149,48 @@ def test_weights_may_be_arguments():
     params = {"first": W, "second": np.sin(W)}
     error = failure(lambda *args: model(*args, is_wrong=True), model, params, M)
     assert error.repair.line == line_of("argument", __file__)
+
+
+def attention(x, qkv, out):
+    q, k, v = jrs.rearrange(x @ qkv, "t (three h d) -> three h t d", three=3, h=2)
+    y = jrs.rearrange(jax.nn.softmax(q @ k.mT / 8) @ v, "h t d -> t (h d)")
+    return jnp.tanh(jnp.tanh(y @ out) @ M)
+
+
+def attention_by_heads(x, qkv, out):
+    q, k, v = jrs.rearrange(x @ qkv, "t (h three d) -> three h t d", three=3, h=2)  # by_heads
+    y = jrs.rearrange(jax.nn.softmax(q @ k.mT / 8) @ v, "h t d -> t (h d)")
+    return jnp.tanh(jnp.tanh(y @ out) @ M)
+
+
+@pytest.mark.parametrize("has_second_fault", [False, True])
+def test_a_repair_has_the_names_of_its_line_and_a_second_fault_hides_no_line(has_second_fault):
+    qkv, out = np.hstack([W, np.sin(W), np.cos(M)]), np.tanh(W)
+    own = out.T.copy() if has_second_fault else out
+    error = failure(lambda x: attention_by_heads(x, qkv, own), lambda x: attention(x, qkv, out), M)
+    assert error.places[0].line == line_of("by_heads", __file__)
+    assert '"t (three h d) -> three h t d", h=2, three=3 instead' in str(error)
+    assert (error.repair is None) == ("a second fault" in str(error)) == has_second_fault
+
+
+def test_a_wrong_weight_is_named_by_its_key():
+    def make():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), jnp.tanh, nnx.Linear(8, 8, rngs=rngs))
+
+    ours = make()
+    ours.layers[2].kernel[...] = ours.layers[2].kernel[...].T
+    for fn in (ours, lambda x: ours(x * 1)):
+        assert "That weight is layers.2.kernel." in str(failure(fn, make(), M))
+
+
+def test_heads_that_are_split_before_the_projections_are_cut_apart():
+    def model(x, is_wrong=False):
+        qkv = x @ np.hstack([W, np.sin(W), np.cos(M)])
+        q, k, v = jnp.split(qkv.reshape(8, 2, 12) if is_wrong else qkv, 3, axis=-1)  # cut
+        q, k, v = (y.reshape(8, 2, 4).swapaxes(0, 1) for y in (q, k, v))
+        return jax.nn.softmax(q @ k.mT / 8) @ v
+
+    assert failure(lambda x: model(x, is_wrong=True), model, M).repair.line == line_of(
+        "cut", __file__
+    )

@@ -133,6 +133,26 @@ def test_a_bug_inside_a_fused_operation_has_its_line(bug):
     assert error.places[0].line == line_of(bug, __file__)
 
 
+def test_a_slight_fault_has_its_own_figure_and_the_references_epsilon():
+    def port(x):
+        return jax.nn.standardize(x, epsilon=1e-6) @ W.T  # Its second fault is far larger.
+
+    def reference(x):
+        return F.layer_norm(x, (8,), eps=1e-4) @ torch.tensor(W)
+
+    text = str(failure(port, reference, torch.tensor(M)))
+    assert float(re.search(r"by (\S+), where", text)[1]) < 1e-3
+    assert "with eps=0.0001." in text
+
+
+def test_slips_in_the_call_name_their_remedy():
+    theirs = seeded(Network).eval()
+    with pytest.raises(jrs.ShapeError, match="the JAX function first"):
+        jrs.check_same(theirs, ChannelsLast(theirs), IMAGES)
+    with pytest.raises(TypeError, match="pass tensors"):
+        jrs.check_same(ChannelsLast(theirs), lambda x: theirs(x), IMAGES)
+
+
 def test_dropout_is_refused():
     encoder = seeded(Encoder)
     with pytest.raises(jrs.ShapeError, match=r"result\['hidden'\] differs.*model\.eval\(\)"):

@@ -48,6 +48,20 @@ def test_one_error_lists_everything_before_any_tensor_is_read():
     ]
 
 
+def test_the_nearest_key_to_a_weight_is_a_scale_and_not_a_bias():
+    checkpoint = random_tensors({"ln.weight": (4,), "ln.bias": (4,)})
+    found = refusal(
+        jrs.WeightMap([]).load, checkpoint, {"ln.scale": abstract(4), "ln.bias": abstract(4)}
+    )
+    assert "ln.weight (4,); nearest: ln.scale (4,)" in found
+
+
+def test_a_needless_transpose_is_pointed_out():
+    weights, checkpoint = jrs.WeightMap([("w", "kernel", LINEAR)]), random_tensors({"w": (2, 3)})
+    found = refusal(weights.load, checkpoint, {"kernel": abstract(2, 3)})
+    assert found.endswith("needs (3, 2) under this pattern. It would fit with none")
+
+
 def test_with_no_rules_the_list_starts_a_map_and_groups_layers():
     layers = [*range(11), 20]
     shapes = {"fc1": (3, 2), "fc2": (3, 2), "norm": (2,)}

@@ -1,5 +1,6 @@
 """`check_same`: does a port compute what its reference does?"""
 
+import sys
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -53,6 +54,8 @@ def check_same(
     """
     if not callable(fn):
         raise ShapeError(f"check_same needs a function or a model, got a {type(fn).__name__}.")
+    if (torch := sys.modules.get("torch")) and isinstance(fn, torch.nn.Module):
+        raise ShapeError("check_same takes the JAX function first, and the PyTorch model second.")
     if not (callable(reference) or isinstance(reference, Mapping)):
         raise ShapeError(
             "the reference must be a function, a model or a mapping of saved arrays, got a "
@@ -73,6 +76,6 @@ def check_same(
         results = [*map(asnumpy, compiled(traced.program)(traced.program.consts, *arrays))]
         verdict = Verdict(port, theirs, tolerance)
         if difference := verdict.first_difference(pairs, results):
-            raise error_for(difference, port)
+            raise error_for(difference, port, fn)
     unpaired = len(leaves(theirs.outline)) - len(pairs)
     return text_of_a_pass(port, verdict.comparisons, unpaired, tolerance)

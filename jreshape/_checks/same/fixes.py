@@ -13,6 +13,7 @@ from ..rounding import distance
 from .layouts import Dims, Layout, transposes
 from .lines import Line
 from .matching import Port
+from .naming import names_on_line
 from .patterns import find_layout
 from .stretch import is_moved, is_weight
 from .tape import Node, Step, Value, is_rearrangement
@@ -37,6 +38,7 @@ class Fix(NamedTuple):
     text: str
     repair: Repair | None = None
     is_doubtful: bool = False
+    weight: Node | None = None  # the weight that it changes
 
 
 class _Option(NamedTuple):
@@ -157,7 +159,7 @@ def _layout(a: NumPyArray, b: NumPyArray) -> Layout | None:
 
 
 def _fix(steps: list[Step], noun: str, layout: Layout, ending: str) -> Fix:
-    pattern, sizes = layout.pattern()
-    how = ", ".join([f'"{pattern}"', *(f"{name}={size}" for name, size in sizes.items())])
     line = next(iter(steps[0].lines), Line("", 0))
+    pattern, sizes = layout.pattern(names_on_line(line, layout.source, layout.target))
+    how = ", ".join([f'"{pattern}"', *(f"{name}={size}" for name, size in sizes.items())])
     return Fix(steps, f"the {noun} is rearranged by {how}{ending}", Repair(*line, pattern, sizes))

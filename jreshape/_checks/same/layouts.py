@@ -5,9 +5,9 @@ and adds one factor of the target's axes at a time, innermost first. A factor is
 sampled elements that it leads to fit.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, count, islice, pairwise, permutations
+from itertools import accumulate, chain, count, islice, pairwise, permutations
 from math import gcd, isqrt, prod
 from operator import mul
 from string import ascii_lowercase
@@ -18,6 +18,7 @@ import numpy as np
 from ..._run.arrays import NumPyArray
 
 Dims: TypeAlias = tuple[int, ...]
+AxisNames: TypeAlias = Sequence[Mapping[str, int]]  # For each axis, its names and their sizes.
 Fits: TypeAlias = Callable[[NumPyArray, NumPyArray], NumPyArray]  # It reduces the last axis.
 _Witness: TypeAlias = tuple[int, NumPyArray]  # an element of the target, and where it may be from
 
@@ -48,23 +49,28 @@ class Layout(NamedTuple):
     def __call__(self, x: NumPyArray) -> NumPyArray:
         return self.transposed(x).reshape(self.target)
 
-    def pattern(self, axis_names: Sequence[str] = ()) -> tuple[str, dict[str, int]]:
-        """The pattern, and the sizes that `rearrange` cannot infer."""
-        given = list(axis_names) or [""] * len(self.source)
+    def pattern(self, axis_names: AxisNames = ()) -> tuple[str, dict[str, int]]:
+        """The pattern, and the sizes that `rearrange` cannot infer.
+
+        A factor takes a name of its axis that has its size. The parts of an axis with one name are
+        numbered after it, and any other factor gets a letter.
+        """
+        axes = list(axis_names) or [{}] * len(self.source)
+        given = [name for own in axes for name in own]
         letters = (x + "_" * n for n in count() for x in ascii_lowercase)
         names: dict[Factor, str] = {}
         sizes: dict[str, int] = {}
         before = _grouped(sorted(self.factors, reverse=True), self.source)
-        for own, group in zip(given, before, strict=True):
-            numbered = (f"{own}{n}" for n in count(1)) if own else letters
-            unused = (x for x in numbered if x not in given and x not in names.values())
+        for own, group in zip(axes, before, strict=True):
+            made_up = (f"{x}{n}" for n in count(1) for x in own) if len(own) == 1 else letters
             for factor in group:
-                is_whole = own and len(group) == 1 and own not in names.values()
-                names[factor] = own if is_whole else next(unused)
+                fitting = (x for x in own if own[x] == factor.size)
+                choices = chain(fitting, (x for x in made_up if x not in given))
+                names[factor] = next(x for x in choices if x not in names.values())
             sizes |= {names[x]: x.size for x in sorted(group, key=lambda x: x.size)[:-1]}
         # An axis of size 1 needs no name. It keeps its own if the target has such an axis too.
-        units = [x if given.count(x) == 1 else "" for x in given]
-        units = [x for x, size in zip(units, self.source, strict=True) if size == 1]
+        units = [next(iter(own), "") for own, n in zip(axes, self.source, strict=True) if n == 1]
+        units = [x if given.count(x) == 1 else "" for x in units]
 
         def side(groups: list[list[Factor]]) -> str:
             ones = iter(units[: self.target.count(1)])

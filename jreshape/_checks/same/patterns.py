@@ -44,7 +44,10 @@ def find_pattern(
     ('out d -> d out', {})
     """
     layout = find_layout(_numbers(a), _numbers(b))
-    return layout and layout.pattern(a.names if isinstance(a, Named) else ())
+    if layout is None or not isinstance(a, Named):
+        return layout and layout.pattern()
+    axes = zip(a.names, layout.source, strict=True)
+    return layout.pattern([{name: size} if name else {} for name, size in axes])
 
 
 def _numbers(x: Array | Tensor | Named) -> NumPyArray:

@@ -16,6 +16,7 @@ from .lines import inside_the_check, lines_of
 from .recording import ARGUMENT, WEIGHT, Note, Origin
 
 _CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")  # Older releases lack it.
+_DISPATCH = {"__torch_function__", "handle_torch_function"}
 
 
 def arguments_for(reference: object, args: Sequence[object]) -> Sequence[object]:
@@ -64,6 +65,12 @@ def _tensors_in(tree: object) -> list[torch.Tensor]:
         items = tree.values() if isinstance(tree, dict) else tree
         return [x for item in items for x in _tensors_in(item)]
     return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def _settings(args: Sequence[object], kwargs: dict[str, object]) -> str:
+    """The floats and words of a call, such as an epsilon or a scale. Ports get them wrong."""
+    given = [*(("", x) for x in args), *((f"{name}=", x) for name, x in kwargs.items())]
+    return ", ".join(f"{name}{x!r}" for name, x in given if isinstance(x, float | str) and x)
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
@@ -127,11 +134,13 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if not outputs or (not is_in_place and any(result is x for x in operands)):
             return result  # Dropout in eval(), for one, returns its input.
         stack = [*running_frames()]
-        frames = inside_the_check(x for x in stack if x[0].co_name != "__torch_function__")
+        frames = inside_the_check(x for x in stack if x[0].co_name not in _DISPATCH)
         lines = lines_of(frames, [None, "jreshape", "torch"]) or lines_of(frames, [None])
         module = self._names[self._modules[-1]] if self._modules else ""
         inputs = [*map(self.number_of, operands)]
-        origin = Origin(name.strip("_"), inputs, next(iter(lines), None), module)
+        origin = Origin(
+            name.strip("_"), inputs, next(iter(lines), None), module, _settings(args, kwargs)
+        )
         parts = partial(_PARTS[name], func, *args, **kwargs) if name in _PARTS else tuple
         for tensor in outputs:
             self._noted(tensor, origin, parts)

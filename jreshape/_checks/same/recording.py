@@ -71,6 +71,7 @@ class Origin(NamedTuple):
     inputs: Sequence[int] = ()
     line: Line | None = None
     module: str = ""
+    settings: str = ""  # such as "eps=1e-05"
 
 
 ARGUMENT, WEIGHT = Origin("an argument"), Origin("a weight")

@@ -100,7 +100,15 @@ def _read_function(
     function: Callable[..., object], args: Sequence[object], pytorch: Any
 ) -> Reference:
     args = pytorch.arguments_for(function, args) if pytorch else args
-    arrays, outline = flattened(function(*_copied(args)))
+    try:
+        arrays, outline = flattened(function(*_copied(args)))
+    except Exception as error:
+        if pytorch and not any(map(is_tensor, jax.tree.leaves(args))):
+            error.add_note(
+                "check_same gives a function the arguments as they are. If this reference needs "
+                "tensors, pass tensors: the JAX function still gets JAX arrays."
+            )
+        raise
     if not (results := [*map(_on_host, arrays)]):
         raise ShapeError("the reference returns no array, so there is nothing to compare.")
 

@@ -17,10 +17,10 @@ from .layouts import Dims
 from .matching import anchored, key_of
 from .recording import SMALLEST, Entry, summary_of
 from .reorders import Reorder, reordered
-from .stretch import Stretch, has_weights, is_weight
+from .stretch import PRODUCTS, Stretch, has_weights, is_weight, source_of
 from .tape import Node, Value, ancestors, is_rearrangement
 
-_TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1e9, 8  # The search ends when any of these is used up.
+_TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1e9, 10  # The search ends when any of these is used up.
 
 
 class _Trial(NamedTuple):
@@ -33,6 +33,19 @@ class _Trial(NamedTuple):
 
     def change(self, group: Collection[Node], node: Node, value: Value) -> Value:
         return Value(reordered(self.reorder, np.asarray(value.narrow))) if node in group else value
+
+
+class _Gain(NamedTuple):
+    """How far the two programs agree after a trial.
+
+    Attributes:
+        products: How many more of them agree, if it does not last. Other operations would agree
+            in a wrong layout too.
+        lasts: Whether they agree to the result, past two more layers, or to the line's next call.
+    """
+
+    products: int
+    lasts: bool
 
 
 def _descendants(sources: Collection[Node], among: Iterable[Node]) -> dict[Node, None]:
@@ -110,7 +123,33 @@ class Repairer:
             yield from (_Trial(node, x) for x in reorders.with_factors_swapped(node.shape, sizes))
 
     def fix(self) -> fixes.Fix | None:
-        tried, elements, long_trials, doubtful = set(), 0, 0, None
+        """A change after which agreement lasts, or else the one after which most products agree."""
+        doubtful, most, partial_fix = None, 0, None
+        for trial, group, after in islice(self._promising(), _LONG_TRIALS):
+            gain, also = self._gain(trial, group, group), ""
+            if not gain.lasts and (later := self._later_weights(trial) - group):
+                # One line that loads the weights can get all of them wrong.
+                with_later = self._gain(trial, group, group | later)
+                if with_later.lasts:
+                    gain, also = with_later, ", and the later weights likewise"
+            if not (gain.lasts or gain.products > most) or not (fix := self._worded(trial, after)):
+                continue
+            if not gain.lasts:
+                text = (
+                    f"They agree a little further if {fix.text}, and then differ again. So there "
+                    "may be a second fault."
+                )
+                most, partial_fix = gain.products, fix._replace(text=text, repair=None)
+                continue
+            fix = fix._replace(text=f"fix: they agree here if {fix.text}{also}.")
+            if not fix.is_doubtful:
+                return fix
+            doubtful = doubtful or fix
+        return doubtful or partial_fix
+
+    def _promising(self) -> Iterator[tuple[_Trial, frozenset[Node], NumPyArray]]:
+        """The trials that pass a quick test, with the arrays they change and the new values."""
+        tried, elements = set(), 0
         for trial in islice(self._trials(), _TRIALS):
             after = reordered(trial.reorder, self.values[trial.node])
             sample = after.flat[np.linspace(0, after.size - 1, 997, dtype=int)].tobytes()
@@ -122,13 +161,9 @@ class Repairer:
                 moved = _descendants(group, self._region)
                 elements += sum(x.size for x in moved)
                 if self._reaches(self._goals, moved, partial(trial.change, group)):
-                    long_trials += 1
-                    if (fix := self._lasting_fix(trial, group, after)) and not fix.is_doubtful:
-                        return fix
-                    doubtful = doubtful or fix
-            if elements > _ELEMENTS or long_trials >= _LONG_TRIALS:
-                break
-        return doubtful
+                    yield trial, group, after
+            if elements > _ELEMENTS:
+                return
 
     def helps(self, node: Node, values: NumPyArray) -> bool:
         """Whether the port gets further with other values in this array."""
@@ -172,30 +207,25 @@ class Repairer:
         )
         return any(self._among(goals, np.asarray(y.narrow)) for x, y in replay if x in self.values)
 
-    def _lasting_fix(
-        self, trial: _Trial, group: frozenset[Node], after: NumPyArray
-    ) -> fixes.Fix | None:
-        node, also = trial.node, ""
-        if not self._lasts(trial, group, group):
-            # One line that loads the weights can get all of them wrong.
-            layers = [*filter(has_weights, self._stretch.nodes)][:16]
-            weights = [x for y in layers for x in y.inputs if is_weight(x)]
-            later = {x for x in weights if len(x.shape) == len(node.shape)} - group
-            if not is_weight(node) or trial.partner or not self._lasts(trial, group, group | later):
-                return None
-            also = ", and the later weights likewise"
+    def _later_weights(self, trial: _Trial) -> set[Node]:
+        if not is_weight(trial.node) or trial.partner:
+            return set()
+        layers = [*filter(has_weights, self._stretch.nodes)][:16]
+        weights = [x for y in layers for x in y.inputs if is_weight(x)]
+        return {x for x in weights if len(x.shape) == len(trial.node.shape)}
+
+    def _worded(self, trial: _Trial, after: NumPyArray) -> fixes.Fix | None:
+        node, fix = trial.node, None
         user = next((x for x in node.users if x.results[0] in self._region), node.users[0])
         if trial.partner:
-            return fixes.exchange(node, trial.partner, user)
-        fix = (
-            fixes.reversal(node, trial.reversed_axes, user)
-            if trial.reversed_axes
-            else fixes.rearrangement(self._port, node, after, user)
-        )
-        return fix and fix._replace(text=fix.text + also)
+            fix = fixes.exchange(node, trial.partner, user)
+        elif trial.reversed_axes:
+            fix = fixes.reversal(node, trial.reversed_axes, user)
+        else:
+            fix = fixes.rearrangement(self._port, node, after, user)
+        return fix and fix._replace(weight=source_of(node) if is_weight(node) else None)
 
-    def _lasts(self, trial: _Trial, group: frozenset[Node], changed: frozenset[Node]) -> bool:
-        """Whether they agree to the result, past two more layers, or to the line's next call."""
+    def _gain(self, trial: _Trial, group: frozenset[Node], changed: frozenset[Node]) -> _Gain:
         port = self._port
         nodes = [x for step in port.steps for x in step.results]
         layers = dict.fromkeys(group, -int(is_weight(trial.node)))
@@ -222,8 +252,8 @@ class Repairer:
                     x.instruction in instructions and x not in own for x in node.users
                 )
                 if layers[node] >= 2 or is_next_call or node is self._stretch.difference.node:
-                    return True
-        return False
+                    return _Gain(0, lasts=True)
+        return _Gain(sum(x.operation in PRODUCTS for x in agreeing), lasts=False)
 
 
 def _other_of(a: NumPyArray, b: NumPyArray, x: NumPyArray) -> NumPyArray:

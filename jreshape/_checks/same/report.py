@@ -7,11 +7,12 @@ from itertools import takewhile
 from ..._core.errors import counted
 from ..rounding import Comparison
 from .matching import Port
+from .naming import key_of_weight
 from .recording import Entry
 from .stretch import Stretch, is_moved
 from .suspects import finding, suspects
 from .tape import Step, is_float
-from .verdict import Difference
+from .verdict import INSIDE, Difference
 
 _PLACES = 12
 
@@ -35,7 +36,7 @@ def text_of_a_pass(
     )
 
 
-def error_for(difference: Difference, port: Port) -> AssertionError:
+def error_for(difference: Difference, port: Port, fn: object) -> AssertionError:
     """It has the attributes `places` and `repair`, which `check_same` documents."""
     stretch = Stretch(port, difference)
     found = finding(stretch)
@@ -44,16 +45,36 @@ def error_for(difference: Difference, port: Port) -> AssertionError:
     callers = steps[0].lines[1:] if steps else []  # One may have passed the wrong array.
     places = [*dict.fromkeys([*own[:3], *callers[:1], *own, *callers])]
 
+    difference = _at_the_line(stretch, steps[0]) if steps else difference
     text = [f"{places[0] if places else 'The port'} differs from its reference{_by(difference)}."]
     if places and (source := linecache.getline(*places[0]).strip()):
         text.append(f"  | {source}")
     text += [*(_which_call(steps[0], port) if steps else ()), *_in_reference(stretch)]
     text += [_measured(difference), *([found.text] if found else ())]
+    given = found and found.weight and found.weight.given
+    if given and (key := key_of_weight(given.narrow, fn)):
+        text.append(f"That weight is {key}.")
     if places[1:] and not (found and found.repair):
         text.append(f"Otherwise, look at {', '.join(map(str, places[1:4]))}.")
     error = AssertionError("\n  ".join(text))
     vars(error).update(places=places, repair=found.repair if found else None)
     return error
+
+
+def _at_the_line(stretch: Stretch, step: Step) -> Difference:
+    """The difference on the step's own line, if an array there nearly matches, or else at the end.
+
+    At the end, other faults may have added to it.
+    """
+    port = stretch.port
+    for node in stretch.start:
+        if node.near_miss and node.made_by.lines[:1] == step.lines[:1]:
+            (value,) = port.values_of([node])
+            if (near := port.find(node, value)) and not near.agrees:
+                theirs = near.match.layout(near.values)
+                ours = value.on_host()[0]
+                return Difference(INSIDE, node, near.match.entry, near.comparison, ours, theirs)
+    return stretch.difference
 
 
 def _by(difference: Difference) -> str:
@@ -73,10 +94,10 @@ def _measured(difference: Difference) -> str:
     if not comparison:
         return f"Your {name} has shape {ours.shape}, and the reference's has {theirs.shape}."
     if comparison.error <= comparison.allowed:
-        return f"That is the root mean square over your {name}."
+        return f"The figure is the root mean square over your {name}."
     index = comparison.position
     own, other = (f"{x[index].item():.8g}" for x in (ours, theirs))
-    return f"That is in your {name}: at {index} it is {own}, and the reference's is {other}."
+    return f"The figure is for your {name}: at {index} it is {own}, and the reference's is {other}."
 
 
 def _which_call(step: Step, port: Port) -> Iterator[str]:
@@ -102,9 +123,10 @@ def _which_call(step: Step, port: Port) -> Iterator[str]:
 def _in_reference(stretch: Stretch) -> Iterator[str]:
     end = stretch.difference
     entry: Entry = next(iter(stretch.goals), end.entry)
-    operation, _, line, module = entry.origin
+    operation, _, line, module, settings = entry.origin
     if line or operation != "its result":
         at = f" at {line}" * bool(line) + f", in {module}" * bool(module)
+        at += f", with {settings}" * bool(settings)
         yield f"The reference computes {operation}{at}."
     if not any(x.twin for step in stretch.port.steps for x in step.results if not is_moved(x)):
         yield "Nothing inside matches the reference, so the fault may be on any line."

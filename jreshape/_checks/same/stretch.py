@@ -8,6 +8,7 @@ from .recording import WEIGHT, Entry
 from .tape import MOVES, Node, Value, ancestors
 from .verdict import Difference
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
 _ENTRIES, _NODES = 12, 60  # How far each program is followed, after the last agreement.
 
 
@@ -28,7 +29,7 @@ def is_weight(node: Node) -> bool:
 
 def has_weights(node: Node) -> bool:
     """Whether a layer with weights computed it."""
-    is_product = node.operation in ("dot_general", "conv_general_dilated")
+    is_product = node.operation in PRODUCTS
     return is_product and any(source_of(x).given or not x.is_data for x in node.inputs)
 
 

@@ -27,7 +27,7 @@ def finding(stretch: Stretch) -> Fix | None:
     elif stretch.start:
         repairer = Repairer(stretch)
         if not difference.is_slight and (fix := repairer.fix()):
-            return fix._replace(text=f"fix: they agree here if {fix.text}.")
+            return fix
         if seen := _seen(stretch, repairer):
             return seen
     text = relation(difference.ours, difference.theirs, port.nearness / 20)
@@ -37,11 +37,11 @@ def finding(stretch: Stretch) -> Fix | None:
 def _seen(stretch: Stretch, repairer: Repairer) -> Fix | None:
     """A simple relation between the first arrays that are lost on either side."""
     feeding = [y for x in stretch.start[:1] for y in x.inputs if y.is_activation]
+    goals = [x for x in stretch.goals if x.summary][:3]
     # The mean of an array that is already wrong may be off by a constant, and is not the cause.
-    whole = [x for x in stretch.start if x.size >= stretch.start[0].size]
-    for entry in [x for x in stretch.goals if x.summary][:3]:
+    for entry in (x for x in goals if x.size >= goals[0].size):
         theirs = stretch.port.recording.values(entry)
-        nodes = [x for x in whole if x.size == entry.size and not is_moved(x)][:4]
+        nodes = [x for x in stretch.start if x.size == entry.size and not is_moved(x)][:4]
         # On one line, the last array is the likeliest to be meant as the reference's.
         lines = groupby(nodes, lambda x: x.made_by.lines[:1])
         nodes = [x for _, run in lines for x in reversed(list(run))]

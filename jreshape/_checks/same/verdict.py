@@ -23,7 +23,7 @@ from .results import Pair
 from .tape import Node, Value, ancestors, is_float
 
 _DRAWS = 16  # of the rounding error, at least, over all elements, before a difference counts
-_INSIDE = "array there"
+INSIDE = "array there"
 _DECISIONS = ROUNDINGS | {"sort", "top_k", "approx_top_k"}
 
 
@@ -40,7 +40,7 @@ class Difference(NamedTuple):
     @property
     def is_slight(self) -> bool:
         """Whether it is too small to come from a wrong layout."""
-        return bool(self.node.near_miss) and not self.node.twin and self.name == _INSIDE
+        return bool(self.node.near_miss) and not self.node.twin and self.name == INSIDE
 
 
 class Verdict:
@@ -219,7 +219,7 @@ class Verdict:
             ours, theirs = comparable(ours), comparable(theirs)
             comparison = self._judged(node, ours, theirs, noise, is_from_the_start=False)
             if not comparison.is_rounding:
-                return Difference(_INSIDE, node, entry, comparison, ours, theirs)
+                return Difference(INSIDE, node, entry, comparison, ours, theirs)
         return None
 
     def _can_stand_in(self, node: Node, theirs: NumPyArray, later: Node) -> bool:
