@@ -132,7 +132,9 @@ class Repairer:
                 with_later = self._gain(trial, group, group | later)
                 if with_later.lasts:
                     gain, also = with_later, ", and the later weights likewise"
-            if not (gain.lasts or gain.products > most) or not (fix := self._worded(trial, after)):
+            # A scrambled mask can turn a product into a copy, which then agrees by chance.
+            is_better = gain.products > most and not trial.node.is_from_integers
+            if not (gain.lasts or is_better) or not (fix := self._worded(trial, after)):
                 continue
             if not gain.lasts:
                 text = (

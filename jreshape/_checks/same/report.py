@@ -67,7 +67,8 @@ def _at_the_line(stretch: Stretch, step: Step) -> Difference:
     At the end, other faults may have added to it.
     """
     port = stretch.port
-    for node in stretch.start:
+    # A norm's variance plus epsilon nearly matches the plain variance, so large arrays go first.
+    for node in sorted(stretch.start, key=lambda x: -x.size):
         if node.near_miss and node.made_by.lines[:1] == step.lines[:1]:
             (value,) = port.values_of([node])
             if (near := port.find(node, value)) and not near.agrees:
