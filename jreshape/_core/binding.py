@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from .arguments import Shaped, Sizes, as_size, shape_of, shapes_of
-from .errors import PatternError, ShapeError
+from .errors import PatternError, ShapeError, counted
 from .parsing import (
     ELLIPSIS,
     Axis,
@@ -153,8 +153,8 @@ def ellipsis_rank(pattern: str, side: Side, shape: Sizes, operand: str) -> int:
     if len(shape) == written or (len(shape) > written and written < len(side)):
         return len(shape) - written
     span = Token("", side[0].span.start, side[-1].span.end) if side else end_span(pattern)
-    wanted = f"at least {written}" if written < len(side) else written
-    rule = f"{operand} has shape {shape}, of rank {len(shape)}, but the pattern has {wanted} axes."
+    wanted = "at least " * (written < len(side)) + counted(written, "axis")
+    rule = f"{operand} has shape {shape}, of rank {len(shape)}, but the pattern has {wanted}."
     raise error_at(pattern, span, rule)
 
 

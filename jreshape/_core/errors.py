@@ -18,7 +18,8 @@ class ShardingError(ShapeError):
 
 def counted(count: int, noun: str) -> str:
     """Such as "1 input" or "2 inputs"."""
-    return f"{count} {noun}{'s' * (count != 1)}"
+    plural = "axes" if noun == "axis" else f"{noun}s"
+    return f"{count} {noun if count == 1 else plural}"
 
 
 @contextmanager

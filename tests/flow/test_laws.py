@@ -246,6 +246,44 @@ def test_each_example_is_run_alone_if_the_mask_is_an_input(dtype):
     assert "alone" in leak(unpacked(padded_length), x, "b t d, b t -> b d", real=REAL)
 
 
+def test_lengths_among_the_inputs_stand_for_the_mask():
+    def sums(x, lengths):
+        return x.sum(1, where=jnp.arange(x.shape[1])[:, None] < lengths[:, None, None])
+
+    def token_mean(x, lengths):
+        return sums(x**2, lengths).sum() / lengths.sum()
+
+    x, pattern = (X, MASK.sum(1)), "b t d, b -> "
+    options = {"real": REAL, "apart": "b", "unordered": "b t"}
+    assert "also run alone" in jrs.check_flow(unpacked(sums), x, pattern + "b d", **options)
+    assert jrs.check_flow(unpacked(token_mean), x, pattern, **options)
+    message = leak(lambda a: sums(*a) / a[0].shape[1], x, pattern + "b d", real=REAL)
+    assert "running x[b=1, t=0:6] alone" in message and "changed result[b=1, " in message
+
+
+def test_flags_that_end_an_episode_keep_their_layout():
+    done = np.zeros((3, 8), bool)
+    done[:, 2] = True
+
+    def episode_sums(x, done):
+        ids = done.cumsum(1) - done
+        return (ids[:, None] == ids[..., None]) @ x
+
+    arguments = unpacked(episode_sums), (X, done), WITH_MASK
+    assert jrs.check_flow(*arguments, apart="b")
+    assert "close over it" in leak(*arguments, segments=jrs.named(done.cumsum(1) - done, "b t"))
+
+
+def test_results_are_named_by_key_and_a_constant_one_is_remarked_on():
+    def gradients(x):
+        return {"bias": jnp.ones(4), "kernel": x.sum(0) ** power}
+
+    power = 1
+    assert "in result['bias']: x has no" in jrs.check_flow(gradients, X, "b t d -> ...", apart="b")
+    power = 2
+    assert "result['kernel'][" in leak(gradients, X, "b t d -> ...", apart="b")
+
+
 def test_left_padding_and_time_first():
     def positioned(x, mask, is_from_start=False):
         positions = jnp.arange(len(x))[:, None] if is_from_start else mask.cumsum(0)

@@ -96,7 +96,7 @@ def check_flow(
         raise ShapeError(f"tolerance must be a finite number, at least 0; got {tolerance!r}.")
     random = np.random.default_rng(as_integer(seed, "seed", 0))
     arrays = _as_arrays(fn, x)
-    inputs = operands(pattern, input_sides, [a.shape for a in jax.tree.leaves(arrays)], "x", given)
+    inputs = operands(pattern, input_sides, arrays, "x", given)
 
     mask = None if real is None else Labels.of("real", real)
     ids = None if segments is None else Labels.of("segments", segments)
@@ -120,9 +120,7 @@ def check_flow(
 
     subject = _subject(fn, arrays)
     given += grouped_sizes(inputs, result_sides)
-    results = operands(
-        pattern, result_sides, [y.shape for y in subject.result_types], "result", given
-    )
+    results = operands(pattern, result_sides, subject.result, "result", given)
     summed = {x.title: x.names[0] for x in independent if not any(map(x.watches, results))}
     for condition in padding + independent + others + must:
         if condition.title not in summed:

@@ -179,9 +179,11 @@ def _trials(
         (small, Draws.largest),
         (repeated, Draws.near),
     ]
+    # A boolean input is likely a mask or flags, and other ones would describe another layout.
+    is_kept = [i in held or x.dtype == bool for i, x in enumerate(base.x)]
     for start, draw in others:
-        x = experiment.redrawn(start, condition.names)
-        other = experiment.run([base.x[i] if i in held else x[i] for i in range(len(x))])
+        redrawn = experiment.redrawn(start, condition.names)
+        other = experiment.run([*map(np.where, is_kept, base.x, redrawn)])
         if not has_new_nan(base(), other(), experiment.compared):
             yield other, draw, few
 
@@ -255,6 +257,8 @@ def _witness(
     message += " The error's `inputs` has both arguments."
     if np.isnan(change.before):
         message += " NaN times 0 is NaN, so mask it with `jnp.where`."
+    if all(x.dtype == bool for x, mask in zip(base.x, changed, strict=True) if mask.any()):
+        message += " If that input is a mask, or marks where segments end, close over it."
     if condition.title == "real":
         message += _padding_hint(experiment, changed)
     return failure(message, experiment.as_x(base.x), experiment.as_x(after.x))

@@ -50,7 +50,7 @@ class Experiment:
     Attributes:
         base: The run on the user's `x`.
         is_real: For each input, its real positions. `compared` has those of each result.
-        holds_mask: For each input, whether it is the mask of `real`, or its negation.
+        holds_mask: For each input, whether it is the mask of `real`, its negation or its lengths.
         holds_segments: For each input, whether it is the ids of `segments`.
         draws: For each input, its new values, or None if it is one of those two.
         remarks: What the returned text is to say beside the conditions.
@@ -76,8 +76,7 @@ class Experiment:
         self.is_real = [operand.spread(mask, names) for operand in self.inputs]
         self.compared = [operand.spread(mask, names) for operand in self.results]
         self.holds_mask = [
-            bool(real and operand.has(names) and (np.all(a == where) or np.all(a == ~where)))
-            for a, operand, where in zip(self.x, self.inputs, self.is_real, strict=True)
+            _holds_mask(a, b, real) for a, b in zip(self.x, self.inputs, strict=True)
         ]
         self.holds_segments = [
             _holds(a, b, segments) for a, b in zip(self.x, self.inputs, strict=True)
@@ -89,7 +88,11 @@ class Experiment:
                 self.x, self.inputs, self.is_real, is_held, strict=True
             )
         ]
-        self.judge = Judge(tolerance, [size or 0.0 for size in self.response_to(())])
+        responses = self.response_to(())
+        self.judge = Judge(tolerance, [size or 0.0 for size in responses])
+        if still := [y for y, size in zip(self.results, responses, strict=True) if size is None]:
+            others = f" and {len(still) - 1} more" * (len(still) > 1)
+            self.remarks.append(f"No leak could show in {still[0].label}{others}: x has no effect.")
         self._refuse_chance()
 
     def run(self, x: Arrays) -> Run:
@@ -217,6 +220,17 @@ def has_new_nan(old: Arrays, new: Arrays, where: Arrays) -> bool:
     """Whether a number has become NaN or infinite."""
     triples = zip(old, new, where, strict=True)
     return any((~np.isfinite(b) & np.isfinite(a) & mask).any() for a, b, mask in triples)
+
+
+def _holds_mask(x: NumPyArray, operand: Operand, real: Labels | None) -> bool:
+    if real is None:
+        return False
+    mask, names = real.values != 0, real.names
+    if operand.has(names):
+        is_real = operand.spread(mask, names)
+        return bool(np.all(x == is_real) or np.all(x == ~is_real))
+    lengths = Labels(np.asarray(mask.sum(-1)), names[:-1])
+    return x.dtype.kind in "iu" and _holds(x, operand, lengths)
 
 
 def _holds(x: NumPyArray, operand: Operand, labels: Labels | None) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import compress, product
 from math import ceil
 from typing import Any
 
@@ -180,13 +180,16 @@ def _shuffled(arrays: Arrays, operands: list[Operand], name: str, order: NumPyAr
 
 
 def _interchangeable(experiment: Experiment, name: str, length: int) -> NumPyArray:
-    """A number for each position, which it shares with those that look the same to the masks.
+    """A number for each position. Positions with the same number may change places.
 
-    A mask that the function closes over stays in place, so only these may change places.
+    A mask that the function closes over stays in place, so it must be equal at those positions.
     """
     columns = [np.zeros((length, 1))]
-    is_input = any(experiment.holds_mask), any(experiment.holds_segments)
-    for labels, moves_along in zip((experiment.real, experiment.segments), is_input, strict=True):
+    for labels, is_held_by in (
+        (experiment.real, experiment.holds_mask),
+        (experiment.segments, experiment.holds_segments),
+    ):
+        moves_along = any(name in x.names for x in compress(experiment.inputs, is_held_by))
         if labels and name in labels.names and not moves_along:
             columns.append(
                 np.moveaxis(labels.values, labels.names.index(name), 0).reshape(length, -1)

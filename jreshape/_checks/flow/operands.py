@@ -6,7 +6,9 @@ from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax.tree_util import keystr
 
 from ..._core.arguments import Sizes
 from ..._core.binding import NamedSizes, bind_operands, check_inputs
@@ -85,9 +87,10 @@ def parse_flow(pattern: str, given: NamedSizes) -> tuple[list[Side], list[Side]]
 
 
 def operands(
-    pattern: str, sides: list[Side], shapes: list[Sizes], what: str, given: NamedSizes
+    pattern: str, sides: list[Side], arrays: object, what: str, given: NamedSizes
 ) -> list[Operand]:
     """Each array is read alone, since a function may resize an axis that keeps its name."""
+    shapes = [(keystr(path), x.shape) for path, x in jax.tree.leaves_with_path(arrays)]
     if what == "result" and len(sides) == 1 and [x.is_ellipsis for x in sides[0]] == [True]:
         sides = sides * len(shapes)  # A gradient has an array for each weight.
     if len(sides) != len(shapes):
@@ -98,8 +101,8 @@ def operands(
         rule += ", or `-> ...` for a gradient." if what == "result" else "."
         raise error_at(pattern, whole_span(pattern), rule)
     found = []
-    for position, (side, shape) in enumerate(zip(sides, shapes, strict=True)):
-        label = what if len(sides) == 1 else f"{what}[{position}]"
+    for side, (key, shape) in zip(sides, shapes, strict=True):
+        label = what if len(sides) == 1 else what + key
         (written_out,), _, sizes = bind_operands(pattern, {label: (side, shape)}, given)
         tokens = tokens_of(written_out)
         names = tuple(token.name for token in tokens)

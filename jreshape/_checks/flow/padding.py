@@ -75,7 +75,7 @@ def _compares_with(jaxpr: core.Jaxpr, token: int) -> bool:
 def _check_alone(experiment: Experiment, fn: Callable[[Any], object], batches: list[str]) -> str:
     """Each example must give the same results without its padding as with it.
 
-    It is alone in a batch of its own copies, so a loss or a batch statistic can be compared too.
+    The batch is filled with copies of it, so a loss or a batch statistic can be compared too.
     """
     assert experiment.real is not None
     mask, names = experiment.real.values != 0, experiment.real.names
@@ -90,7 +90,7 @@ def _check_alone(experiment: Experiment, fn: Callable[[Any], object], batches: l
             batch: range(example, example + 1)
         }
         place = Operand("x", names, (), ()).at([ranges[name] for name in names])
-        watched = _copies(experiment.compared, experiment.results, batch, example)
+        watched = _own_results(experiment, batch, example)
         parts = _parts(watched, experiment.results, box)
         shapes = tuple(x.shape for x in _parts(experiment.x, experiment.inputs, box))
         if shapes not in subjects and len(subjects) == _MOST_LENGTHS:
@@ -151,6 +151,15 @@ def _failure_text(place: str, change: Change, is_left_padded: bool, is_redrawn: 
         " This example is padded on the left, so also look for positions that count from the "
         "array's start, and not from the first real token."
     )
+
+
+def _own_results(experiment: Experiment, batch: str | None, example: int) -> Arrays:
+    """The real positions of one example's results. Its copies' results would only repeat them."""
+    watched = [np.zeros_like(mask) for mask in experiment.compared]
+    box = {batch: slice(example, example + 1)} if batch else {}
+    for own, mask, result in zip(watched, experiment.compared, experiment.results, strict=True):
+        own[result.slices(box)] = mask[result.slices(box)]
+    return watched
 
 
 def _copies(arrays: Arrays, operands: list[Operand], batch: str | None, example: int) -> Arrays:

@@ -54,8 +54,8 @@ class Subject:
 
     def __init__(self, fn: Callable[[Any], object], x: object) -> None:
         self._leaves = jax.tree.leaves(x)
-        self.program, (result, _) = traced(lambda x: (fn(x), fn(x)), x)
-        self.result_types = jax.tree.leaves(result)
+        self.program, (self.result, _) = traced(lambda x: (fn(x), fn(x)), x)
+        self.result_types = jax.tree.leaves(self.result)
         self.epsilon = epsilon(self.program.jaxpr)
         self._is_float64 = 0 < self.epsilon < FLOAT32_EPSILON
         self._nudged: dict[int, list[Any]] = {}
