@@ -126,6 +126,7 @@ def _in_reference(stretch: Stretch) -> Iterator[str]:
     entry: Entry = next(iter(stretch.goals), end.entry)
     operation, _, line, module, settings = entry.origin
     if line or operation != "its result":
+        module = f"layer {module}" if module.isdigit() else module  # of a Sequential
         at = f" at {line}" * bool(line) + f", in {module}" * bool(module)
         at += f", with {settings}" * bool(settings)
         yield f"The reference computes {operation}{at}."
