@@ -136,7 +136,9 @@ class Matching:
         self._owners[key] = leaves
         if key in self._entries:
             if shape not in (None, found := self._entries[key].shape):
-                problems.wrong[key] = f"its shape is {found}, and {_named(leaves)} needs {shape}"
+                problems.wrong[key] = (
+                    f"its shape is {found}, and the model's {_named(leaves)} needs {shape}"
+                )
                 if leaves[0].value.shape == found:
                     problems.wrong[key] += " under this pattern. It would fit with none"
         elif self._has_checkpoint:

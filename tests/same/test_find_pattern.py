@@ -151,3 +151,9 @@ def test_refusals(monkeypatch):
     a = np.arange(64).reshape(2, 2, 2, 8)
     with pytest.raises(jrs.ShapeError, match="cannot decide"):
         jrs.find_pattern(a, a.T)
+
+
+def test_16_bits_excuse_only_their_own_rounding():
+    a, b = (1 + 0.02 * np.random.default_rng(0).normal(size=(2, 64))).astype(np.float32)
+    assert jrs.find_pattern(a, a.astype(jnp.bfloat16)) == ("a -> a", {})
+    assert jrs.find_pattern(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)) is None

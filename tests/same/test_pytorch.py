@@ -190,3 +190,82 @@ def test_the_manual_has_the_layout_of_each_convolution(name, rank, options):
     x = IMAGES if rank == 2 else IMAGES[..., 0]
     text = jrs.check_same(lambda x: jnp.moveaxis(ours(jnp.moveaxis(x, 1, -1)), -1, 1), theirs, x)
     assert "agrees" in text
+
+
+WT = torch.tensor(W)
+W16 = WT.bfloat16()
+STORED = jrs.asnumpy(W16)
+EXACT_USES_OF_16_BITS = {
+    "unused": (lambda x: x @ W, lambda x: (x.half(), x @ WT)[1]),
+    "a mask": (lambda x: x @ W * np.tri(8), lambda x: x @ WT * torch.ones(8, 8).half().tril()),
+    "a weight": (lambda x: x @ STORED.astype("f").T, lambda x: x @ W16.T.float()),
+    "an embedding": (lambda x: x + STORED.astype("f"), lambda x: x + W16[torch.arange(8)].float()),
+    "the port's weight": (
+        lambda x: x @ jnp.asarray(STORED).astype("f"),
+        lambda x, w=W16.float(): x @ w,  # noqa: B008
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXACT_USES_OF_16_BITS)
+def test_what_is_only_stored_in_16_bits_excuses_no_error(name):
+    ours, theirs = EXACT_USES_OF_16_BITS[name]
+    arguments = (lambda x: F.gelu(theirs(x))), torch.tensor(M)
+    assert jrs.check_same(lambda x: jax.nn.gelu(ours(x), approximate=False), *arguments)
+    assert failure(lambda x: jax.nn.gelu(ours(x)), *arguments)
+
+
+def test_a_reference_that_rounds_to_16_bits_inside_is_allowed_to():
+    assert jrs.check_same(lambda x: x @ W, lambda x: x.bfloat16().float() @ WT, torch.tensor(M))
+
+
+def test_a_table_may_be_more_exact_than_the_references():
+    def theirs(x):
+        return x * (torch.arange(1024.0)[:, None] * 1e4 ** (-torch.arange(8) / 8)).cos() @ WT
+
+    def ours(base):
+        return lambda x: x * np.cos(np.arange(1024)[:, None] * base ** (-np.arange(8) / 8)) @ W
+
+    x = torch.tensor(np.random.default_rng(0).normal(size=(1024, 8)), dtype=torch.float32)
+    assert jrs.check_same(ours(1e4), theirs, x)
+    assert failure(ours(1e4 + 1), theirs, x)
+
+
+def test_a_choice_that_rounding_could_flip_in_the_reference_excuses_nothing():
+    def theirs(x):
+        y = x @ WT
+        return F.gelu(y) + (y == y.amax(-1, keepdim=True)) * 1e-3
+
+    def ours(x):
+        y = x @ W
+        return jax.nn.gelu(y) + (y == y.max(-1, keepdims=True)) * 1e-3
+
+    assert failure(ours, theirs, torch.tensor(M))
+
+
+def test_an_encoder_keeps_its_padded_rows_as_it_does_with_gradients():
+    layer = seeded(lambda: nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+    encoder = nn.TransformerEncoder(layer, 1).eval()
+    x, padding = torch.tensor(M[None]), torch.arange(8)[None] > 5
+    expected = jrs.asnumpy(encoder(x, src_key_padding_mask=padding))
+    assert jrs.check_same(lambda x: expected, lambda x: encoder(x, src_key_padding_mask=padding), x)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_reference_that_needs_gradients_is_told_how_to_get_them():
+    def theirs(x):
+        return torch.autograd.grad(x.requires_grad_().sin().sum(), x)
+
+    with pytest.raises(RuntimeError, match="enable_grad"):
+        jrs.check_same(jnp.cos, theirs, torch.tensor(M))
+    assert jrs.check_same(jnp.cos, torch.enable_grad()(theirs), torch.tensor(M))
+
+
+@pytest.mark.parametrize("x", [torch.tensor(M).double(), M.tolist()], ids=["float64", "list"])
+def test_a_module_gets_tensors_of_its_own_dtype(x):
+    layer = seeded(lambda: nn.Linear(8, 8, bias=False))
+    assert jrs.check_same(lambda x: x @ jrs.asnumpy(layer.weight).T, layer, x)
+
+
+def test_the_named_results_of_pytorch_are_seen():
+    assert jrs.check_same(lambda x: jax.lax.top_k(x, 2), lambda x: x.topk(2), torch.tensor(M))

@@ -3,7 +3,7 @@
 import pickle
 import re
 import tracemalloc
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from functools import partial
 
 import jax
@@ -336,3 +336,31 @@ def test_pytorch_is_not_imported():
         "jrs.check_same(abs, abs, jrs.asnumpy(x)); print('torch' in sys.modules)"
     )
     assert run_python("-c", code).split() == ["False", "False"]
+
+
+@pytest.mark.parametrize("offset", [1, 30])
+def test_the_reference_may_round_more_than_the_port(offset):
+    def norm(algorithm, epsilon=1e-5):
+        return partial(jax.nn.standardize, algorithm=algorithm, epsilon=epsilon)
+
+    x = (offset + np.random.default_rng(0).uniform(size=(8, 64))).astype(np.float32)
+    assert jrs.check_same(norm("stable"), norm("fast"), x)
+    assert failure(norm("stable", 1e-5 * 2 * offset**2), norm("fast"), x)
+
+
+def test_a_none_keeps_the_later_results_in_their_positions():
+    text = jrs.check_same(lambda x: (x, None, x + 1), lambda x: (x, x * 5, x + 1), M)
+    assert text.endswith("not compared: result[1].")
+
+
+def test_input_as_people_save_and_pass_it(tmp_path):
+    assert jrs.check_same(jnp.tanh, lambda x: np.tanh(x).tolist(), M.tolist())
+    assert jrs.check_same(lambda batch: batch["x"] @ W, lambda batch: batch["x"] @ W, UserDict(x=M))
+    x = jnp.asarray(M, "bfloat16")
+    np.savez(tmp_path / "dump.npz", result=jnp.tanh(x))
+    with np.load(tmp_path / "dump.npz") as saved:
+        assert jrs.check_same(jnp.tanh, saved, x)
+
+
+def test_a_stray_transpose_is_to_be_removed():
+    assert "is not rearranged on this line" in str(failure(lambda x: (x @ W).T, lambda x: x @ W, M))

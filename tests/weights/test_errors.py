@@ -44,7 +44,7 @@ def test_one_error_lists_everything_before_any_tensor_is_read():
         "  Keys that do not fit (3):",
         "    one: both twin1 and twin2 would be saved under this key",
         "    steps: a cast from int64 to rate's float32 would change its kind",
-        "    wide: its shape is (3, 2), and narrow (2, 4) needs (4, 2)",
+        "    wide: its shape is (3, 2), and the model's narrow (2, 4) needs (4, 2)",
     ]
 
 
@@ -103,13 +103,13 @@ def test_a_stack_must_be_whole(numbers, messages):
 def test_the_one_layer_of_another_shape_is_named():
     t = random_tensors({"0": (3,), "1": (2,), "2": (2,)})
     found = refusal(jrs.WeightMap([("{n}", "w")]).load, t, {"w": abstract(3, 2)})
-    assert found.endswith("(1):\n    0: its shape is (3,), and w (3, 2) needs (2,)")
+    assert found.endswith("(1):\n    0: its shape is (3,), and the model's w (3, 2) needs (2,)")
 
 
 @pytest.mark.parametrize(
     ("rule", "shapes", "like", "message"),
     [
-        (("a", "w"), {"a": (2, 3)}, (6,), "its shape is (2, 3), and w (6,) needs (6,)"),
+        (("a", "w"), {"a": (2, 3)}, (6,), "its shape is (2, 3), and the model's w (6,) needs (6,)"),
         (("a", "w", LINEAR), {"a": (2, 3)}, (6,), "needs 2 axes"),
         (("a", "w", "(x y) -> (y x)"), {"a": (6,)}, (6,), "cannot be told apart"),
         ((("a", "b"), "w", "x, y -> (x + y)"), {"a": (2,), "b": (3,)}, (6,), "`(x + y)` is 5"),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..._core.errors import ShapeError
@@ -14,7 +15,7 @@ from ..calling import compiled
 from .matching import Port
 from .references import reading, traced_on_arrays
 from .report import error_for, text_of_a_pass
-from .results import leaves, paired
+from .results import as_array_if_list, is_numbers_in_a_list, leaves, paired
 from .verdict import Verdict
 
 
@@ -66,6 +67,7 @@ def check_same(
     if not is_eager():
         raise ShapeError("check_same compares values, so call it outside jit, grad and vmap.")
 
+    args = jax.tree.map(as_array_if_list, args, is_leaf=is_numbers_in_a_list)
     traced = traced_on_arrays(fn, args)
     if not any(x.size for x in traced.program.out_avals):
         raise ShapeError("the function returns no values, so there is nothing to compare.")
@@ -77,5 +79,6 @@ def check_same(
         verdict = Verdict(port, theirs, tolerance)
         if difference := verdict.first_difference(pairs, results):
             raise error_for(difference, port, fn)
-    unpaired = len(leaves(theirs.outline)) - len(pairs)
+    compared = {pair.theirs for pair in pairs}
+    unpaired = [name for name, number in leaves(theirs.outline) if number not in compared]
     return text_of_a_pass(port, verdict.comparisons, unpaired, tolerance)

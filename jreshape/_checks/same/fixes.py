@@ -162,4 +162,6 @@ def _fix(steps: list[Step], noun: str, layout: Layout, ending: str) -> Fix:
     line = next(iter(steps[0].lines), Line("", 0))
     pattern, sizes = layout.pattern(names_on_line(line, layout.source, layout.target))
     how = ", ".join([f'"{pattern}"', *(f"{name}={size}" for name, size in sizes.items())])
-    return Fix(steps, f"the {noun} is rearranged by {how}{ending}", Repair(*line, pattern, sizes))
+    is_undone = ending == " instead" and len(set(pattern.split(" -> "))) == 1
+    text = "is not rearranged on this line" if is_undone else f"is rearranged by {how}{ending}"
+    return Fix(steps, f"the {noun} {text}", Repair(*line, pattern, sizes))

@@ -5,8 +5,8 @@ import numpy as np
 from ..._run.arrays import NumPyArray
 from .layouts import transposes
 from .matching import likely_layouts
-from .recording import SMALLEST, comparable
 from .reorders import axes_to_reverse
+from .summaries import SMALLEST, comparable
 
 
 @np.errstate(all="ignore")

@@ -15,7 +15,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ..evaluation import Evaluator
 from ..rounding import FLOAT32_EPSILON
 from ..widening import TO_FLOAT64, cast, retyped
-from .tape import MOVES, Node, Step, Value, ancestors, is_float, is_rearrangement
+from .recording import ancestors
+from .tape import MOVES, Node, Step, Value, is_float, is_rearrangement
 
 Only: TypeAlias = Literal["narrow", "wide"] | None
 

@@ -18,8 +18,9 @@ from ..rounding import Comparison, compared
 from ..widening import epsilon
 from .layouts import Layout, Search
 from .machine import Machine, Only
-from .recording import MASKED, Entry, Recording, comparable, summary_of
+from .recording import Entry, Recording
 from .references import Traced
+from .summaries import MASKED, comparable, summary_of
 from .tape import Match, Node, Step, Value, is_float, is_rearrangement
 
 _NEAR = 2e-3  # of an array's spread. What is further off is another array, not a near miss.
@@ -80,7 +81,10 @@ class Port(Stepper):
         aval = jax.typeof(value.narrow)
         is_from_integers = not is_float(aval) or (not is_data and not aval.shape)
         is_weight = not (is_data or is_from_integers) and aval.dtype.itemsize > 1
-        own = float(jnp.finfo(aval.dtype).eps) if is_weight else 0.0
+        is_rounded = is_weight and not (
+            aval.dtype.itemsize == 2 and self.recording.has_weights_that_fit(aval.dtype)
+        )
+        own = float(jnp.finfo(aval.dtype).eps) if is_rounded else 0.0
         node = Node(aval, is_data, is_from_integers, max(own, self.recording.epsilon), given=value)
         if is_data:
             self.matched(node, value)

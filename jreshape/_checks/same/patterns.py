@@ -70,7 +70,9 @@ def find_layout(a: NumPyArray, b: NumPyArray) -> Layout | None:
         sizes = np.abs(as_float64(a.flat[np.linspace(0, a.size - 1, 101, dtype=int)]) * 1.0)
         sizes = sizes[(sizes > 0) & (sizes < np.inf)]
         usual = float(np.quantile(sizes, 0.25, method="lower")) if sizes.size else 0.0
-        tests += [partial(_apart, share=x, floor=4 * usual) for x in (rounding / 32, rounding)]
+        # A small element may be a sum of usual ones. In 16 bits that would excuse far too much.
+        floor = 4 * usual * min(1.0, 128 * FLOAT32_EPSILON / rounding)
+        tests += [partial(_apart, share=x, floor=floor) for x in (rounding / 32, rounding)]
     for test in tests:
         search = Search(a, b, lambda x, y, test=test: ~test(x, y).any(axis=-1), _BUDGET)  # type: ignore[misc]
         while layout := next(iter(search), None):

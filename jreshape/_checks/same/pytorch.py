@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from ..._internals.stacks import running_frames
 from .lines import inside_the_check, lines_of
-from .recording import ARGUMENT, WEIGHT, Note, Origin
+from .recording import ARGUMENT, WEIGHT, Note, Origin, Shake
 
 _CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")  # Older releases lack it.
 _DISPATCH = {"__torch_function__", "handle_torch_function"}
@@ -26,11 +26,14 @@ def arguments_for(reference: object, args: Sequence[object]) -> Sequence[object]
     weight = next(reference.parameters(), None)
 
     def converted(x: object) -> object:
-        if not isinstance(x, np.ndarray | jax.Array):
+        if isinstance(x, torch.Tensor):
+            tensor, dtype = x, x.dtype
+        elif isinstance(x, np.ndarray | jax.Array):
+            # JAX's integers are 32 bits wide, and PyTorch indexes with 64.
+            dtype = torch.int64 if x.dtype == np.int32 else getattr(torch, x.dtype.name)
+            tensor = torch.from_numpy(np.array(x, float if dtype.is_floating_point else None))
+        else:
             return x
-        # JAX's integers are 32 bits wide, and PyTorch indexes with 64.
-        dtype = torch.int64 if x.dtype == np.int32 else getattr(torch, x.dtype.name)
-        tensor = torch.from_numpy(np.array(x, float if dtype.is_floating_point else None))
         if weight is None:
             return tensor.to(dtype)
         are_floats = dtype.is_floating_point and weight.is_floating_point()
@@ -50,10 +53,14 @@ def modules_restored() -> Iterator[None]:
             if (module, name) not in saved:
                 saved[module, name] = buffer, buffer.clone()
 
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     with torch.no_grad(), torch.random.fork_rng(), register_module_forward_pre_hook(save):
         try:
+            # Without gradients, `TransformerEncoder` would take a path that zeroes padded rows.
+            torch.backends.mha.set_fastpath_enabled(False)
             yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
             for (module, name), (buffer, values) in saved.items():
                 setattr(module, name, buffer)
                 if not (buffer.is_sparse or torch.equal(buffer, values)):
@@ -76,9 +83,9 @@ def _settings(args: Sequence[object], kwargs: dict[str, object]) -> str:
 class Watcher(torch.overrides.TorchFunctionMode):
     """Takes note of the results of each call into PyTorch, with its line and its module."""
 
-    def __init__(self, note: Note, args: Sequence[object]) -> None:
+    def __init__(self, note: Note, shake: Shake, args: Sequence[object]) -> None:
         super().__init__()
-        self._note = note
+        self._note, self._shake = note, shake
         self._numbers: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._modules: list[torch.nn.Module] = []
         self._names: dict[torch.nn.Module, str] = {}
@@ -143,7 +150,10 @@ class Watcher(torch.overrides.TorchFunctionMode):
         )
         parts = partial(_PARTS[name], func, *args, **kwargs) if name in _PARTS else tuple
         for tensor in outputs:
-            self._noted(tensor, origin, parts)
+            factors = self._shake(number := self._noted(tensor, origin, parts))
+            if factors is not None and tensor is result and not is_in_place:
+                result = result * torch.from_numpy(factors).to(result)
+                self._numbers[id(result)] = weakref.ref(result), number
         return result
 
 

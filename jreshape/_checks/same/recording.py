@@ -15,9 +15,7 @@ from ..._ops.inputs.operands import asnumpy
 from ..._run.arrays import NumPyArray
 from ..rounding import FLOAT32_EPSILON
 from .lines import Line
-
-MASKED = -1e6  # What is below this is a mask's fill, which two programs may choose differently.
-SMALLEST = 4  # elements. Fewer could agree by chance.
+from .summaries import Summary, is_whole, sample_of, summary_of
 
 # The values that are held at a time take this many bytes, or as much as 24 of the largest array.
 _HELD_BYTES, _HELD_ARRAYS = 2**25, 24
@@ -25,43 +23,10 @@ _HELD_BYTES, _HELD_ARRAYS = 2**25, 24
 _REARRANGEMENTS = {"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unflatten"}
 _REARRANGEMENTS |= {"squeeze", "unsqueeze"}
 
-
-class Summary(NamedTuple):
-    """What a rearrangement of an array leaves as it is."""
-
-    size: int
-    checksum: int
-    moments: tuple[float, ...]
-
-    @property
-    def key(self) -> tuple[float, ...]:
-        """Equal for arrays that have exactly the same values. Unlike a sum, it is not rounded."""
-        return self.size, self.checksum, *self.moments[:2]
-
-    def distance(self, other: "Summary") -> float:
-        pairs = list(zip(self.moments, other.moments, strict=True))
-        return max(abs(a - b) / (abs(a) + self.moments[-1]) for a, b in pairs)
-
-
-def comparable(x: NumPyArray) -> NumPyArray:
-    """`x` in real floats that NumPy is quick in, with zeros in place of a mask's fill."""
-    x = x.real + x.imag / 3 if x.dtype.kind == "c" else x
-    x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
-    return np.where(x < MASKED, 0, x) if x.min() < MASKED else x
-
-
-@np.errstate(all="ignore")
-def summary_of(array: NumPyArray) -> Summary | None:
-    """None for an array that cannot be recognized: a tiny or constant one, or one with NaN."""
-    if array.size < SMALLEST or not (
-        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
-    ):
-        return None
-    x = comparable(array).astype(np.float32, copy=False).ravel("K")
-    moments = tuple(map(float, (x.max(), x.min(), x.mean(), np.abs(x).mean())))
-    if moments[0] == moments[1] or not np.isfinite(moments).all():
-        return None
-    return Summary(x.size, int(x.view(np.uint32).sum(dtype=np.uint32)), moments)
+# These only copy values, so they do not round. PyTorch calls `x.T` "get".
+_COPIES = _REARRANGEMENTS | {"get", "t", "getitem", "embedding", "index_select", "cat", "clone"}
+_COPIES |= {"to", "detach", "expand", "repeat", "repeat_interleave", "chunk", "unbind", "split"}
+_COPIES |= {"gather", "slice", "dynamic_slice", "stack", "concatenate", "broadcast_in_dim", "tile"}
 
 
 class Origin(NamedTuple):
@@ -84,6 +49,10 @@ class Note(Protocol):
         """Take note of an array, and number it. `parts` computes a fused operation's steps."""
 
 
+# For the number of an array, the factors to multiply it by before it is used, or None.
+Shake: TypeAlias = Callable[[int], NumPyArray | None]
+
+
 class Outcome(NamedTuple):
     """The arrays that a run returns, and the number that each was noted under."""
 
@@ -102,12 +71,21 @@ class Entry:
     summary: Summary | None = None
     is_data: bool = False  # It depends on the arguments.
     is_activation: bool = False  # It carries them through the layers, as a mask does not.
+    is_whole: bool = False  # Its values are whole numbers, as in a mask or a choice.
+    spacing: float = 0.0  # The epsilon of its dtype, if that is a float's.
     parts: list["Entry"] = field(default_factory=list)
     kept: NumPyArray | None = None
 
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def rounding(self) -> float:
+        """The epsilon with which the reference computed it, or 0 if nothing was rounded."""
+        finest = min((x.spacing for x in self.inputs if x.spacing), default=0.0)
+        is_copy = self.origin.operation in _COPIES and finest >= self.spacing
+        return 0.0 if is_copy or self.is_whole or not self.inputs else self.spacing
 
     @property
     def is_rearranged(self) -> bool:
@@ -118,6 +96,23 @@ class Entry:
         return bool(is_alike) and not is_of_weight and self.origin.operation in _REARRANGEMENTS
 
 
+def _no_shake(number: int) -> None:
+    return None
+
+
+def ancestors(
+    nodes: Iterable[Any], stops_at: Callable[[Any], object] = lambda x: False
+) -> list[Any]:
+    """These nodes or entries and those that they come from, in order, short of any to stop at."""
+    found: dict[Any, None] = {}
+    waiting = list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found and not stops_at(node):
+            found[node] = None
+            waiting += node.inputs
+    return sorted(found, key=lambda node: node.number)
+
+
 class _Enough(BaseException):
     """Ends a run of the reference early. Its `except Exception` does not catch this."""
 
@@ -126,33 +121,38 @@ class Recording:
     """The arrays of a reference, which is run again for values that are no longer held.
 
     Attributes:
-        epsilon: That of the coarsest floats that the reference computes in, or of float32.
+        epsilon: That of the coarsest floats in which it rounds on the way to its results, or of
+            float32. Weights and masks that are only stored in 16 bits do not count.
     """
 
-    def __init__(self, run: Callable[[Note], Outcome]) -> None:
+    def __init__(self, run: Callable[[Note, Shake], Outcome]) -> None:
         self._run = run
         self._by_size: dict[int, list[Entry]] = defaultdict(list)
         self._held: dict[int, NumPyArray] = {}
         self._held_bytes = self._largest = 0
         self._is_full = False
         self.entries: list[Entry] = []
-        self.epsilon = FLOAT32_EPSILON
-        self.results, numbers = run(self._add)
+        self._weight_samples: list[NumPyArray] = []
+        self.results, numbers = run(self._add, _no_shake)
         self.result_entries = [self.entries[number] for number in numbers]
+        self.epsilon = max([FLOAT32_EPSILON, *(x.rounding for x in ancestors(self.result_entries))])
 
     def _add(self, array: Any, origin: Origin, parts: Parts = tuple, /) -> int:
         number, inputs = len(self.entries), [self.entries[n] for n in origin.inputs]
         entry = Entry(number, origin, inputs, tuple(array.shape))
         self.entries.append(entry)
-        if origin is not WEIGHT:
-            values = asnumpy(array)
-            is_float = jnp.issubdtype(values.dtype, jnp.floating)
+        values = asnumpy(array)
+        is_float = jnp.issubdtype(values.dtype, jnp.floating)
+        if is_float and values.itemsize > 1:  # Floats of 8 bits only store values.
+            entry.spacing = float(jnp.finfo(values.dtype).eps)
+        entry.is_whole = is_whole(sample := sample_of(values)) and is_whole(values)
+        if origin is WEIGHT:
+            self._weight_samples += [sample] * (values.ndim > 1 and not is_whole(sample))
+        else:
             is_layer = any(x.origin is WEIGHT and len(x.shape) > 1 for x in inputs)
             carries = origin is ARGUMENT or is_layer or any(x.is_activation for x in inputs)
             entry.is_data = origin is ARGUMENT or any(x.is_data for x in inputs)
             entry.is_activation = entry.is_data and is_float and carries
-            if is_float and values.itemsize > 1:
-                self.epsilon = max(self.epsilon, float(jnp.finfo(values.dtype).eps))
             if self._index(entry, values) and not entry.is_rearranged:
                 self._largest = max(self._largest, values.nbytes)
                 self._is_full = self._is_full or not self._hold(number, values)
@@ -175,6 +175,10 @@ class Recording:
         """The entries that could have these values, the likeliest first."""
         distances = {x: summary.distance(x.summary) for x in self._by_size[summary.size]}  # type: ignore[arg-type]
         return sorted((x for x in distances if distances[x] <= within), key=distances.__getitem__)
+
+    def has_weights_that_fit(self, dtype: Any) -> bool:
+        """Whether a cast to `dtype` leaves a matrix of weights as it is, as if it came from one."""
+        return any(np.all(x.astype(dtype).astype(x.dtype) == x) for x in self._weight_samples)
 
     def has_any_of(self, size: int) -> bool:
         return bool(self._by_size[size])
@@ -226,7 +230,37 @@ class Recording:
 
         self._run_again(keep)
 
-    def _run_again(self, visit: Callable[[Entry, Any, Parts], bool]) -> None:
+    def rounded_otherwise(
+        self, target: Entry, is_start: Callable[[Entry], bool], random: np.random.Generator
+    ) -> NumPyArray | None:
+        """The values of `target` when each array on the way to it is moved by its last bit.
+
+        The way begins at the entries that `is_start` accepts. The result is None if nothing
+        rounds there, or if a mask or a choice came out differently.
+        """
+        way = ancestors(target.inputs, lambda x: x.is_whole or is_start(x))
+        way += [start for x in (*way, target) for start in x.inputs]
+        shaken, found = {x.number: x for x in way if x.rounding}, []
+
+        def shake(number: int) -> NumPyArray | None:
+            x = shaken.get(number)
+            return x and np.asarray(1 + x.rounding * random.choice([-1.0, 1.0], x.shape))
+
+        def visit(entry: Entry, array: Any, parts: Parts) -> bool:
+            if entry is target:
+                found.append(asnumpy(array).copy())
+                return False
+            is_choice = entry.is_whole and entry.summary and entry.inputs
+            return not is_choice or summary_of(asnumpy(array)) == entry.summary
+
+        with suppress(ShapeError):  # Another choice may also give other shapes.
+            if shaken:
+                self._run_again(visit, shake)
+        return next(iter(found), None)
+
+    def _run_again(
+        self, visit: Callable[[Entry, Any, Parts], bool], shake: Shake = _no_shake
+    ) -> None:
         """Show each array to `visit`, for as long as it returns True."""
         entries = iter(self.entries)
 
@@ -242,4 +276,4 @@ class Recording:
             return entry.number
 
         with suppress(_Enough):
-            self._run(note)
+            self._run(note, shake)

@@ -1,12 +1,14 @@
 """The kinds of reference: a function or a model in any library, and saved arrays."""
 
 import sys
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -19,7 +21,7 @@ from ..calling import traced
 from ..evaluation import Stepper
 from ..rounding import FLOAT32_EPSILON, compared
 from .lines import frames_of, users_lines
-from .recording import ARGUMENT, WEIGHT, Note, Origin, Outcome, Recording
+from .recording import ARGUMENT, WEIGHT, Note, Origin, Outcome, Recording, Shake
 from .results import Outline, flattened, is_array, leaves, saved_results
 from .tape import Value
 
@@ -40,6 +42,8 @@ class Traced(NamedTuple):
 
 def traced_on_arrays(fn: Callable[..., object], args: Sequence[object]) -> Traced:
     """Trace `fn` with each array among the arguments as a JAX array. The rest stay as they are."""
+    # A tokenizer's result is a mapping, but no pytree.
+    args = jax.tree.map(lambda x: dict(x) if isinstance(x, UserDict) else x, args)
     items, structure = jax.tree.flatten(args)
     positions = [n for n, item in enumerate(items) if is_array(item)]
     arguments = [_argument(items[n]) for n in positions]
@@ -67,6 +71,8 @@ def _is_key(x: object) -> bool:
 
 
 def _on_host(x: Any) -> NumPyArray:
+    if isinstance(x, np.ndarray) and x.dtype == "V2":  # `np.save` forgets that it is bfloat16.
+        x = x.view(jnp.bfloat16)
     return np.array(asnumpy(jax.random.key_data(x) if _is_key(x) else x))
 
 
@@ -74,7 +80,7 @@ def _read_saved(saved: Mapping[Any, Any], ours: Outline) -> Reference:
     arrays, outline = flattened(saved_results(saved, ours)())
     results = [*map(_on_host, arrays)]
 
-    def run(note: Note) -> Outcome:
+    def run(note: Note, shake: Shake) -> Outcome:
         last = note(np.zeros(()), ARGUMENT)
         for key in saved:  # All that is known of their inputs is their order.
             for array in flattened(saved[key])[0]:
@@ -108,26 +114,32 @@ def _read_function(
                 "check_same gives a function the arguments as they are. If this reference needs "
                 "tensors, pass tensors: the JAX function still gets JAX arrays."
             )
+        elif pytorch and "require grad" in str(error):
+            error.add_note(
+                "check_same calls the reference without gradients. Decorate it with "
+                "@torch.enable_grad(), and use torch.autograd.grad, which changes no parameter."
+            )
         raise
     if not (results := [*map(_on_host, arrays)]):
         raise ShapeError("the reference returns no array, so there is nothing to compare.")
 
-    def called_again(note: Note | None = None) -> Outcome:
-        copies = _copied(args)
-        watcher = pytorch.Watcher(note, copies) if pytorch and note else None
-        with watcher.watching() if watcher else nullcontext():
+    def called_again() -> list[NumPyArray]:
+        return [*map(_on_host, flattened(function(*_copied(args)))[0])]
+
+    def watched(note: Note, shake: Shake) -> Outcome:
+        if not pytorch:
+            return _only(called_again(), note, note(np.zeros(()), ARGUMENT))
+        watcher = pytorch.Watcher(note, shake, copies := _copied(args))
+        with watcher.watching():
             again, _ = flattened(function(*copies))
-        if watcher:
-            return Outcome([*map(_on_host, again)], [*map(watcher.number_of, again)])
-        values = [*map(_on_host, again)]
-        return _only(values, note, note(np.zeros(()), ARGUMENT)) if note else Outcome(values, [])
+        return Outcome([*map(_on_host, again)], [*map(watcher.number_of, again)])
 
     is_jax = any(isinstance(x, jax.Array) for x in arrays)
     stepwise = _stepwise(function, args, results) if is_jax else None
-    recording = Recording(stepwise or called_again)
+    recording = Recording(stepwise or watched)
     # Being watched can change how it rounds, so then it is called once more.
     is_in_doubt = stepwise or _first_unlike(results, recording.results, outline)
-    if is_in_doubt and (name := _first_unlike(results, called_again().arrays, outline)):
+    if is_in_doubt and (name := _first_unlike(results, called_again(), outline)):
         raise ShapeError(
             f"the reference's {name} differs from call to call. Turn off its dropout with "
             "model.eval(), give it a fixed seed, and let it keep no cache between calls."
@@ -167,15 +179,15 @@ def _first_unlike(
 
 def _stepwise(
     function: Callable[..., object], args: Sequence[object], results: list[NumPyArray]
-) -> Callable[[Note], Outcome] | None:
+) -> Callable[[Note, Shake], Outcome] | None:
     """A run of a JAX reference, one equation at a time. None if it works only on real values."""
     try:
         program, arguments, _ = traced_on_arrays(function, args)
     except Exception:  # It has just run, so tracing is what it cannot do.
         return None
 
-    def run(note: Note) -> Outcome:
-        stepper = _Noting(note)
+    def run(note: Note, shake: Shake) -> Outcome:
+        stepper = _Noting(note, shake)
         noted = stepper.run(program, [stepper.noted(x.narrow, ARGUMENT) for x in arguments])
         return Outcome([_on_host(x.array) for x in noted], [x.number for x in noted])
 
@@ -190,13 +202,15 @@ class _Noted(NamedTuple):
 
 
 class _Noting(Stepper):
-    def __init__(self, note: Note) -> None:
+    def __init__(self, note: Note, shake: Shake) -> None:
         super().__init__()
-        self._note = note
+        self._note, self._shake = note, shake
 
     def noted(self, array: Any, origin: Origin) -> _Noted:
         is_numbers = isinstance(array, np.ndarray | jax.Array) and not _is_key(array)
-        return _Noted(array, self._note(array if is_numbers else np.zeros(()), origin))
+        number = self._note(array if is_numbers else np.zeros(()), origin)
+        factors = self._shake(number)
+        return _Noted(array if factors is None else array * factors.astype(array.dtype), number)
 
     def constant(self, value: Any) -> _Noted:
         return self.noted(value, WEIGHT)

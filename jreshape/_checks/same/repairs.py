@@ -15,10 +15,11 @@ from ..rounding import distance
 from . import fixes, reorders
 from .layouts import Dims
 from .matching import anchored, key_of
-from .recording import SMALLEST, Entry, summary_of
+from .recording import Entry, ancestors
 from .reorders import Reorder, reordered
 from .stretch import PRODUCTS, Stretch, has_weights, is_weight, source_of
-from .tape import Node, Value, ancestors, is_rearrangement
+from .summaries import SMALLEST, summary_of
+from .tape import Node, Value, is_rearrangement
 
 _TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1e9, 10  # The search ends when any of these is used up.
 

@@ -18,7 +18,7 @@ _PLACES = 12
 
 
 def text_of_a_pass(
-    port: Port, comparisons: list[Comparison], unpaired: int, tolerance: float | None
+    port: Port, comparisons: list[Comparison], unpaired: list[str], tolerance: float | None
 ) -> str:
     ends = {node.twin for node in port.results}
     inside = len({x.twin for step in port.steps for x in step.results if x.anchor} - ends)
@@ -28,7 +28,9 @@ def text_of_a_pass(
     others = f"so {'does' if inside == 1 else 'do'} {counted(inside, 'array')} inside"
     worst = max(comparisons, key=lambda x: x.error / (x.allowed or 1))
     judge = "rounding explains" if tolerance is None else "the tolerance allows"
-    left_out = f" The reference has {counted(unpaired, 'more result')}, not compared."
+    more = counted(len(unpaired), "more result")
+    listed = ", ".join(unpaired[:3]) + ", ..." * bool(unpaired[3:])
+    left_out = f" The reference has {more}, not compared: {listed}."
     return (
         f"{subject} with the reference's, and {others if inside else 'nothing inside matches'}. "
         f"The largest error is {worst.error:.2g}, where {judge} {worst.allowed:.2g}."

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from ..._core.errors import ShapeError, counted
-from ..._ops.inputs.host_arrays import NUMBERS
+from ..._ops.inputs.host_arrays import NUMBERS, is_list_of_numbers
+from ..._ops.inputs.operands import asnumpy
 from ..._ops.inputs.tensors import is_tensor
 
 
@@ -29,16 +30,27 @@ def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray) or is_tensor(x)
 
 
+def is_numbers_in_a_list(x: object) -> bool:
+    """Such a list is one array. A tuple of numbers is several results, or a setting."""
+    return isinstance(x, list) and bool(x) and is_list_of_numbers(x)
+
+
+def as_array_if_list(x: Any) -> Any:
+    return asnumpy(x) if is_numbers_in_a_list(x) else x
+
+
 def flattened(result: object) -> tuple[list[Any], Outline]:
     """A result's arrays and their outline. Unlike JAX, it keeps the order of a dict's keys."""
     arrays: list[Any] = []
 
     def outline(x: Any) -> Outline:
-        if is_array(x) or isinstance(x, NUMBERS):
+        if is_array(x := as_array_if_list(x)) or isinstance(x, NUMBERS):
             arrays.append(x)
             return len(arrays) - 1
         if isinstance(x, Mapping):
             items = list(x.items())
+        elif isinstance(x, tuple):  # What `torch.topk` returns is a tuple, but no pytree.
+            items = list(enumerate(x))
         elif is_dataclass(x) and not isinstance(x, type):
             items = [(field.name, getattr(x, field.name)) for field in fields(x)]
         else:  # What is no pytree, such as a cache object, is its own only leaf, and is left out.
@@ -66,7 +78,9 @@ def paired(ours: Outline, theirs: Outline, name: str = "result") -> list[Pair]:
             )
         return [x for key in ours for x in paired(ours[key], theirs[key], f"{name}[{key!r}]")]
     if isinstance(ours, dict) and isinstance(theirs, dict) and len(ours) <= len(theirs):
-        children = list(zip(ours.items(), theirs.values(), strict=False))
+        # A None in the port's result leaves a gap, and the later arrays keep their positions.
+        others = [theirs[key] for key in ours] if ours.keys() <= theirs.keys() else theirs.values()
+        children = list(zip(ours.items(), others, strict=False))
         if all(isinstance(a, int) == isinstance(b, int) for (_, a), b in children):
             return [x for (key, a), b in children for x in paired(a, b, f"{name}[{key!r}]")]
     own, other = leaves(ours, name), leaves(theirs)

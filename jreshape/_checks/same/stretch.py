@@ -4,8 +4,8 @@ from functools import cached_property
 from itertools import takewhile
 
 from .matching import Port, key_of
-from .recording import WEIGHT, Entry
-from .tape import MOVES, Node, Value, ancestors
+from .recording import WEIGHT, Entry, ancestors
+from .tape import MOVES, Node, Value
 from .verdict import Difference
 
 PRODUCTS = ("dot_general", "conv_general_dilated")

@@ -8,10 +8,10 @@ import numpy as np
 from .fixes import Fix, rearrangement
 from .hints import relation, rescaled
 from .matching import key_of
-from .recording import WEIGHT
+from .recording import WEIGHT, ancestors
 from .repairs import Repairer
 from .stretch import Stretch, is_moved, is_weight
-from .tape import Node, Step, ancestors, is_float
+from .tape import Node, Step, is_float
 
 _CUTS = {"slice", "split", "chunk", "unbind", "unstack"}  # as JAX and PyTorch call them
 

@@ -1,6 +1,5 @@
 """The port as a graph of steps and arrays, any part of which can be run again."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -147,16 +146,3 @@ class Step:
 def is_rearrangement(node: Node) -> bool:
     is_new_axis = node.operation == "broadcast_in_dim" and node.size == node.inputs[0].size
     return node.operation in REARRANGEMENTS or is_new_axis
-
-
-def ancestors(
-    nodes: Iterable[Any], stops_at: Callable[[Any], object] = lambda x: False
-) -> list[Any]:
-    """These nodes or entries and those that they come from, in order, short of any to stop at."""
-    found: dict[Any, None] = {}
-    waiting = list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found and not stops_at(node):
-            found[node] = None
-            waiting += node.inputs
-    return sorted(found, key=lambda node: node.number)

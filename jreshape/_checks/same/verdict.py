@@ -15,14 +15,17 @@ import numpy as np
 from ..._core.errors import ShapeError
 from ..._run.arrays import NumPyArray
 from ..rounding import Comparison, as_float64, compared, differs, distance
+from .layouts import Layout
 from .machine import ROUNDINGS
 from .matching import Port, key_of, progress
-from .recording import SMALLEST, Entry, comparable
+from .recording import Entry, ancestors
 from .references import Reference
 from .results import Pair
-from .tape import Node, Value, ancestors, is_float
+from .summaries import SMALLEST, comparable
+from .tape import Match, Node, Value, is_float
 
 _DRAWS = 16  # of the rounding error, at least, over all elements, before a difference counts
+_SHAKE = 2  # A change of the last bit is about this many times the rounding error of a sum.
 INSIDE = "array there"
 _DECISIONS = ROUNDINGS | {"sort", "top_k", "approx_top_k"}
 
@@ -91,7 +94,8 @@ class Verdict:
         theirs, entry = self._reference.results[pair.theirs], recording.result_entries[pair.theirs]
         if ours.shape != theirs.shape:
             return Difference(pair.name, node, entry, None, ours, theirs)
-        whole = self._judged(node, ours, theirs, noise, is_from_the_start=True)
+        match = Match(entry, Layout.reshape(theirs.shape, ours.shape))
+        whole = self._judged(node, match, ours, theirs, noise, is_from_the_start=True)
         if not whole.is_rounding:
             if not is_float(ours) and self._is_near_tie(node, ours, theirs):
                 at = whole.position
@@ -113,18 +117,17 @@ class Verdict:
             return None
         ours, local_noise = self._port.values[pair.ours].on_host()
         theirs = recording.results[pair.theirs]
-        local = self._judged(node, ours, theirs, local_noise, is_from_the_start=False)
+        local = self._judged(node, match, ours, theirs, local_noise, is_from_the_start=False)
         if not local.is_rounding:
             return Difference(pair.name, node, entry, local, ours, theirs)
-        size = float(np.sqrt(np.mean(np.square(comparable(theirs), dtype=float))))
-        self._drowned += (
-            ours.size >= SMALLEST and min(whole.mean_error, local.mean_error) > size / 2
-        )
+        error = min(whole.mean_error, local.mean_error)
+        self._drowned += ours.size >= SMALLEST and error > _size(theirs) / 2
         return None
 
     def _judged(
         self,
         node: Node,
+        match: Match,
         ours: NumPyArray,
         theirs: NumPyArray,
         noise: NumPyArray | None,
@@ -132,7 +135,8 @@ class Verdict:
     ) -> Comparison:
         """Compare, and before a difference counts, draw the rounding error a few more times.
 
-        One draw can be small by chance, above all that of a single number such as a loss.
+        One draw can be small by chance, above all that of a single number such as a loss. And the
+        reference may round more than the port, as a one-pass variance or a float32 angle does.
         """
         comparison = compared(ours, theirs, node.epsilon, noise, self._tolerance)
         if not is_float(ours) or self._tolerance is not None:
@@ -152,7 +156,28 @@ class Verdict:
                 break
             noise = drawn if noise is None else np.maximum(noise, drawn)
             comparison = compared(ours, theirs, node.epsilon, noise)
+        slight = self._port.nearness * _size(theirs)
+        for _ in range(max(1, _DRAWS // max(ours.size, 1))):
+            if comparison.is_rounding or not comparison.mean_error <= slight:
+                break
+            drawn = self._references_noise(match, theirs, is_from_the_start)
+            if drawn is None or not _size(drawn) <= slight:
+                break
+            noise = drawn if noise is None else np.maximum(noise, drawn)
+            comparison = compared(ours, theirs, node.epsilon, noise)
         return comparison
+
+    def _references_noise(
+        self, match: Match, theirs: NumPyArray, is_from_the_start: bool
+    ) -> NumPyArray | None:
+        """A draw of the reference's rounding error, from its start or from the last agreement."""
+        agreed = () if is_from_the_start else self._port.agreed
+        shaken = self._reference.recording.rounded_otherwise(
+            match.entry, lambda x: key_of(x) in agreed, self._random
+        )
+        if shaken is None:
+            return None
+        return distance(comparable(match.layout(shaken)), comparable(theirs)) / _SHAKE
 
     def _shaken(self, anew: Callable[[Node], bool], node: Node, value: Value) -> Value:
         """Move the arrays that a replay starts from by their last bits, so that it rounds anew."""
@@ -217,7 +242,9 @@ class Verdict:
             if not self._can_stand_in(node, theirs, later):
                 continue
             ours, theirs = comparable(ours), comparable(theirs)
-            comparison = self._judged(node, ours, theirs, noise, is_from_the_start=False)
+            comparison = self._judged(
+                node, node.near_miss, ours, theirs, noise, is_from_the_start=False
+            )
             if not comparison.is_rounding:
                 return Difference(INSIDE, node, entry, comparison, ours, theirs)
         return None
@@ -238,6 +265,11 @@ class Verdict:
         return error(lambda x, value: stand_in if x is node else value) <= 1.1 * error(
             lambda _, x: x
         )
+
+
+def _size(x: NumPyArray) -> float:
+    """The root mean square, without a mask's fill."""
+    return float(np.sqrt(np.mean(np.square(comparable(x), dtype=float)))) if x.size else 0.0
 
 
 def _next_anchors(node: Node) -> Iterator[Node]:
