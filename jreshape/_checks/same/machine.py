@@ -22,6 +22,11 @@ Only: TypeAlias = Literal["narrow", "wide"] | None
 
 ROUNDINGS = frozenset({"floor", "ceil", "round", "sign"})
 
+# XLA would compile each of these for each shape, which takes longer than running them.
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "neg": np.negative}
+_UFUNCS |= {"mul": np.multiply, "div": np.divide, "square": np.square, "exp": np.exp}
+_UFUNCS |= {"max": np.maximum, "min": np.minimum}
+
 
 class Machine:
     """Runs steps. `epsilon` is the reference's precision, to which narrow results are rounded."""
@@ -49,31 +54,33 @@ class Machine:
         return [*map(Value, narrow, wide)]
 
     def results_of(self, step: Step, arrays: list[Any]) -> list[Any]:
-        """The step's results. NumPy does a rearrangement, and that needs no compiling."""
+        """The step's results. NumPy does rearrangements and arithmetic, with no compiling."""
         equation = step.equations[-1]
         if not _is_for_numpy(step):
             return Evaluator().primitive(equation, arrays)
-        x, shape = np.asarray(arrays[0]), step.results[0].shape
+        if ufunc := _UFUNCS.get(step.operation):
+            with np.errstate(all="ignore"):
+                return [np.asarray(ufunc(*map(np.asarray, arrays)))]
+        x = np.asarray(arrays[0])
         order = equation.params.get("permutation") or equation.params.get("dimensions")
-        return [
-            (x if step.operation == "squeeze" else x.transpose(order or range(x.ndim))).reshape(
-                shape
-            )
-        ]
+        if order and step.operation != "squeeze":
+            x = x.transpose(order)
+        return [x.reshape(step.results[0].shape)]
 
     def _in_float64(self, step: Step, arrays: list[Any]) -> list[Any]:
         equation = step.equations[-1]
         arrays = [*map(_as_float64, arrays)]
-        if _is_for_numpy(step):
-            return self.results_of(step, arrays)
         if step.operation == "convert_element_type" and all(
             jnp.issubdtype(x.aval.dtype, jnp.floating) for x in (*step.operands, *step.results)
         ):
             return arrays
-        key = equation.primitive, *equation.params.items(), *(x.aval for x in equation.invars)
-        if key not in self._widened:
-            self._widened[key] = retyped(_alone(equation), TO_FLOAT64).program
-        results = Evaluator().run(self._widened[key], arrays)
+        if _is_for_numpy(step):
+            results = self.results_of(step, arrays)
+        else:
+            key = equation.primitive, *equation.params.items(), *(x.aval for x in equation.invars)
+            if key not in self._widened:
+                self._widened[key] = retyped(_alone(equation), TO_FLOAT64).program
+            results = Evaluator().run(self._widened[key], arrays)
         if step.operation == "add":
             return [_with_fill_rounded(results[0], step.results[0].aval.dtype)]
         return results
@@ -123,8 +130,11 @@ class Machine:
 
 def _is_for_numpy(step: Step) -> bool:
     node = step.results[0] if step.results else None
-    is_numbers = node and is_rearrangement(node) and node.holds_numbers and step.operation != "copy"
-    return bool(node and is_numbers and node.aval.sharding.mesh.empty)
+    if not (node and node.holds_numbers and node.aval.sharding.mesh.empty):
+        return False
+    if step.operation in _UFUNCS:
+        return all(x.aval.dtype == np.float32 for x in (node, *step.operands))
+    return is_rearrangement(node)
 
 
 def _as_float64(x: Any) -> Any:
@@ -147,4 +157,6 @@ def _with_fill_rounded(total: Any, dtype: Any) -> Any:
     fill = -8 / max(float(jnp.finfo(dtype).eps), FLOAT32_EPSILON)
     if not np.asarray(total).min() < fill:
         return total
-    return jnp.where(total < fill, total.astype(dtype).astype(total.dtype), total)
+    where = np.where if isinstance(total, np.ndarray) else jnp.where
+    with np.errstate(over="ignore"):
+        return where(total < fill, total.astype(dtype).astype(total.dtype), total)
