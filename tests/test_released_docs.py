@@ -5,6 +5,7 @@ wording of an error may change, but not its type.
 """
 
 import doctest
+import importlib.util
 import re
 
 import pytest
@@ -52,7 +53,10 @@ def test_released_examples(page, tmp_path, monkeypatch):
             yield from found
 
     monkeypatch.chdir(tmp_path)
-    test = doctest.DocTestParser().get_doctest(PAGES[page], {}, page, page, 0)
+    blocks = PAGES[page].split("\n\n")
+    if not importlib.util.find_spec("torch"):
+        blocks = [block for block in blocks if "torch" not in block]
+    test = doctest.DocTestParser().get_doctest("\n\n".join(blocks), {}, page, page, 0)
     for example in starting_with(PRINTS_OTHERWISE):
         example.want = ANYTHING
     for example in starting_with(NEEDS_AN_UPGRADE):

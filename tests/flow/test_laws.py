@@ -105,7 +105,7 @@ def test_boolean_inputs_are_not_exchanged_and_hide_no_broadcast():
 
 def test_a_loss_beside_a_result_with_the_axis_is_passed_over_and_named():
     text = jrs.check_flow(lambda x: (x * 2, x.var()), X, SAME + ",", apart="b")
-    assert "passes over result[1]" in text
+    assert "skips result[1]" in text
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

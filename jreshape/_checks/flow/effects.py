@@ -91,7 +91,7 @@ def check_required(experiment: Experiment, condition: Condition) -> str:
 def _verdict(experiment: Experiment, condition: Condition) -> str:
     if unwatched := [y.label for y in experiment.results if not condition.watches(y)]:
         experiment.remarks.append(
-            f"{condition.title} passes over {', '.join(unwatched)}, which lacks "
+            f"{condition.title} skips {', '.join(unwatched)}, which lacks "
             f"`{' '.join(condition.names)}`."
         )
     return f"{condition.title} holds: {condition.coverage}"
