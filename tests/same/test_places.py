@@ -194,3 +194,66 @@ def test_heads_that_are_split_before_the_projections_are_cut_apart():
     assert failure(lambda x: model(x, is_wrong=True), model, M).repair.line == line_of(
         "cut", __file__
     )
+
+
+def test_tiled_keys_and_values_are_repaired_together():
+    def model(x, is_wrong=False):
+        q = (x @ W).reshape(8, 4, 2).swapaxes(0, 1)
+        k, v = ((x @ w).reshape(8, 2, 2).swapaxes(0, 1) for w in (M[:, :4], M[:, 4:]))
+        k, v = (jnp.tile(y, (2, 1, 1)) if is_wrong else y.repeat(2, 0) for y in (k, v))  # both
+        y = (jax.nn.softmax(q @ k.mT / 8) @ v).swapaxes(0, 1).reshape(8, 8)
+        return jnp.tanh(y @ W) @ M
+
+    assert failure(lambda x: model(x, True), model, M).repair.line == line_of("both", __file__)
+
+
+@pytest.mark.parametrize("is_rotary", [False, True])
+def test_a_table_of_positions_in_the_wrong_order(is_rotary):
+    def model(x, axis=-1):
+        angles = jnp.arange(1, 9)[:, None] * 0.3 ** jnp.arange(4)
+        table = jnp.stack([angles, 2 * angles], axis).reshape(8, 8)  # table
+        x = x @ W
+        x = x * jnp.cos(table) + x[::-1] * jnp.sin(table) if is_rotary else x + table
+        # The mean of a row is the same in any order, and must not vouch for the row.
+        x = x - x.mean(-1, keepdims=True)
+        return jnp.tanh(x @ M) @ W
+
+    repair = failure(lambda x: model(x, axis=-2), model, M).repair
+    assert (repair.line, repair.pattern) == (line_of("table", __file__), "a b c -> a (c b)")
+
+
+def test_a_relative_bias_with_its_positions_swapped():
+    def model(x, bias_of):
+        bias = bias_of(jnp.asarray(W)[np.subtract.outer(range(8), range(8)).clip(-3, 4), :2])
+        bias = bias + np.where(np.arange(8) < 7, 0, -1e9)
+        heads = (x @ W).reshape(8, 2, 4).swapaxes(0, 1)
+        return jax.nn.softmax(heads @ heads.mT / 8 + bias) @ heads
+
+    def theirs(table):
+        return jnp.stack([table[..., 0], table[..., 1]])
+
+    def ours(table):
+        return table.transpose(2, 1, 0)  # relative
+
+    repair = failure(lambda x: model(x, ours), lambda x: model(x, theirs), M).repair
+    assert (repair.line, repair.pattern) == (line_of("relative", __file__), "a b c -> c a b")
+
+
+@pytest.mark.parametrize("bug", ["rolled", "joined"])
+def test_pieces_that_are_joined_in_the_wrong_order(bug):
+    def model(x, bug=None):
+        y = x @ W
+        y = jnp.roll(y, -3 if bug == "rolled" else 3, 0)  # rolled
+        y = x + y
+        y = jnp.hstack([x[:, :3], y] if bug == "joined" else [y, x[:, :3]])  # joined
+        return y @ np.vstack([M, W[:3]])
+
+    assert failure(lambda x: model(x, bug), model, M).places[0].line == line_of(bug, __file__)
+
+
+def test_small_errors_everywhere_are_not_blamed_on_padding():
+    errors = np.full((8, 8), 2.5e-4)
+    errors[0, :2] = 2e-3
+    values = np.sin(np.arange(64.0)).reshape(8, 8) / 2
+    error = failure(lambda x: x + errors * np.sign(W), {"result": values}, values)
+    assert "only at the border" not in str(error)

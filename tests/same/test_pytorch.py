@@ -269,3 +269,22 @@ def test_a_module_gets_tensors_of_its_own_dtype(x):
 
 def test_the_named_results_of_pytorch_are_seen():
     assert jrs.check_same(lambda x: jax.lax.top_k(x, 2), lambda x: x.topk(2), torch.tensor(M))
+
+
+@pytest.mark.parametrize("dropped", ["value_bias", "out_bias"])
+def test_a_missing_bias_is_blamed_on_its_layer_among_others_that_do_not_match(dropped):
+    layers = seeded(lambda: [nn.Linear(8, 8) for _ in range(3)])
+    (wq, bq), (wv, bv), (wo, bo) = ([*map(jrs.asnumpy, x.parameters())] for x in layers)
+
+    def theirs(x):
+        q = layers[0](x) / 4  # The port scales the scores, so it never has this array.
+        return x + layers[2](F.scaled_dot_product_attention(q, x, layers[1](x), scale=1.0))
+
+    def ours(x):
+        q = x @ wq.T + bq
+        v = x @ wv.T if dropped == "value_bias" else x @ wv.T + bv  # value_bias
+        y = jax.nn.softmax(q @ x.T / 4) @ v
+        y = y @ wo.T if dropped == "out_bias" else y @ wo.T + bo  # out_bias
+        return x + y
+
+    assert failure(ours, theirs, torch.tensor(M)).places[0].line == line_of(dropped, __file__)

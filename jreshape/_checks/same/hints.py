@@ -51,7 +51,8 @@ def _scaled_or_shifted(ours: NumPyArray, theirs: NumPyArray, within: float) -> s
 def _moved(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
     allowed = 8 * within * (np.abs(ours) + ours.std())
     for turned in transposes(theirs, ours.shape):
-        if not (wrong := np.abs(turned - ours) > allowed).any():
+        errors = np.abs(turned - ours)
+        if not (wrong := errors > allowed).any():
             return None
         for some in axes_to_reverse(ours.shape):
             listed = f"{'axes' if some[1:] else 'axis'} {' and '.join(map(str, some))}"
@@ -60,10 +61,12 @@ def _moved(ours: NumPyArray, theirs: NumPyArray, within: float) -> str | None:
             if is_likely and (np.abs(flipped - ours) <= allowed).all():
                 return f"is the reference's, reversed along {listed}"
             margins = {axis: min(3, (ours.shape[axis] + 1) // 4) for axis in some}
-            inner = (
+            inner = tuple(
                 slice(margins.get(n, 0), size - margins.get(n, 0))
                 for n, size in enumerate(ours.shape)
             )
-            if all(margins.values()) and wrong.sum() > 1 and not wrong[tuple(inner)].any():
+            # Small errors everywhere may pass the limit only at the border, by chance.
+            is_right_inside = not wrong[inner].any() and errors[inner].max() < errors.max() / 10
+            if all(margins.values()) and wrong.sum() > 1 and is_right_inside:
                 return f"differs only at the border of {listed}, as another padding would make it"
     return None

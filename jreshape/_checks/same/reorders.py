@@ -13,13 +13,13 @@ from ..._run.arrays import NumPyArray
 from .layouts import Dims
 from .recording import Entry
 
-# It keeps the array's shape, and raises ValueError if it does not apply to it.
+# It gives the elements in their new order, or raises ValueError if it does not apply to the array.
 Reorder: TypeAlias = Callable[[NumPyArray], NumPyArray]
 
 
 def reordered(reorder: Reorder, x: NumPyArray) -> NumPyArray:
     with suppress(ValueError):
-        return reorder(x)
+        return reorder(x).reshape(x.shape)
     return x
 
 
@@ -42,7 +42,7 @@ def as_the_reference_has_it(
         theirs = np.asarray(twins[which].kept).transpose(order)
         if not _are_nested(theirs.shape, y.shape):
             raise ValueError
-        return theirs.reshape(y.shape).astype(y.dtype)
+        return theirs.astype(y.dtype)
 
     for which, twin in enumerate(twins_of(x)[:3]):
         for order in _orders(twin.shape):
@@ -64,10 +64,7 @@ def axes_to_reverse(shape: Dims) -> list[Dims]:
 def merged_otherwise(shape: Dims) -> Iterator[Reorder]:
     """For what goes into a reshape, which should have merged its axes in another order."""
 
-    def merged(order: Dims, x: NumPyArray) -> NumPyArray:
-        return x.transpose(order).reshape(x.shape)
-
-    return (partial(merged, order) for order in _orders(shape)[1:25])
+    return (partial(np.transpose, axes=order) for order in _orders(shape)[1:25])
 
 
 def split_otherwise(shape: Dims) -> list[Reorder]:
@@ -79,12 +76,19 @@ def split_otherwise(shape: Dims) -> list[Reorder]:
     return [partial(split, order) for order in _orders(shape)[1:25]]
 
 
+def with_equal_axes_swapped(shape: Dims) -> Iterator[Reorder]:
+    """For what comes out of a transpose that is wrong, and yet gives the right shape."""
+    for a, b in combinations(range(len(shape)), 2):
+        if shape[a] == shape[b] > 1:
+            yield partial(np.swapaxes, axis1=a, axis2=b)
+
+
 def with_factors_swapped(shape: Dims, sizes: Sequence[int]) -> Iterator[Reorder]:
     """For an axis that holds heads, halves or fused projections. `sizes` may be their numbers."""
 
     def swapped(axis: int, factors: Dims, x: NumPyArray) -> NumPyArray:
         factored = x.reshape(*x.shape[:axis], *factors, *x.shape[axis + 1 :])
-        return factored.swapaxes(axis + 1, axis + 2).reshape(x.shape)
+        return factored.swapaxes(axis + 1, axis + 2)
 
     for axis, length in reversed(list(enumerate(shape))):
         choices: list[Dims] = []

@@ -5,7 +5,7 @@ A wrong layout keeps its values, so it still matches. The next operation is the 
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from itertools import combinations, islice
+from itertools import accumulate, combinations, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from .stretch import PRODUCTS, Stretch, has_weights, is_weight, source_of
 from .summaries import SMALLEST, summary_of
 from .tape import Node, Value, is_rearrangement
 
-_TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 1e9, 10  # The search ends when any of these is used up.
+_TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 2e9, 10  # The search ends when any of these is used up.
+_ELEMENTS_PER_TRIAL = 2e7
 
 
 class _Trial(NamedTuple):
@@ -57,15 +58,27 @@ def _descendants(sources: Collection[Node], among: Iterable[Node]) -> dict[Node,
     return found
 
 
+def _first_few(nodes: Collection[Node]) -> dict[Node, None]:
+    """A change that helps mostly shows at once, so a quick test computes few large arrays."""
+    before = accumulate((x.size for x in nodes), initial=0)
+    return {x: None for x, size in zip(nodes, before, strict=False) if size < _ELEMENTS_PER_TRIAL}
+
+
 def _laid_out_before(node: Node) -> list[Node]:
     """The weight of the last layer on the way to `node`, and the rearrangements since."""
     chain = [node]
     while len(chain) < 16 and not has_weights(chain[-1]):
-        if not (inputs := [x for x in chain[-1].inputs if not is_weight(x) and x.is_data]):
+        inputs = [x for x in chain[-1].inputs if not is_weight(x) and x.is_data]
+        if not (inputs := inputs if node.is_activation else chain[-1].inputs):
             break
         chain.append(max(inputs, key=lambda x: (x.size, x.number)))
     weights = [*filter(is_weight, chain[-1].inputs)] * has_weights(chain[-1])
     return [*weights, *(y for x in chain[::-1] if is_rearrangement(x) for y in (x.inputs[0], x))]
+
+
+def _is_plain_weight(node: Node) -> bool:
+    """Unlike a table that is computed from weights, such as a bias for relative positions."""
+    return is_weight(node) and not source_of(node).step
 
 
 class Repairer:
@@ -79,11 +92,13 @@ class Repairer:
         self._stretch, self._port, start = stretch, stretch.port, stretch.start
         feeding = dict.fromkeys(x for node in start for x in node.inputs if x not in start)
         self._feeding = [x for x in feeding if x.size >= SMALLEST]
-        earlier = [y for x in self._feeding if not is_weight(x) for y in _laid_out_before(x)]
+        earlier = [y for x in self._feeding if not _is_plain_weight(x) for y in _laid_out_before(x)]
         sites = dict.fromkeys([*earlier, *self._feeding, *start])
         self._sites = sorted(sites, key=lambda x: not is_weight(x))
         first = min((x.number for x in sites if x.is_activation and x.step), default=0)
-        self._region = ancestors(start, lambda x: x.number < first or not x.step)
+        self._region = ancestors(
+            start, lambda x: (x.is_activation and x.number < first) or not x.step
+        )
         needed = [*{*sites, *self._region, *(y for x in self._region for y in x.inputs)}]
         values = self._port.values_of(needed, only="narrow")
         self.values = {
@@ -99,7 +114,7 @@ class Repairer:
         feeding = [x for x in self._sites if x in self._feeding]
         known = [x for x in self._sites if x not in self._stretch.start]
         for node, partner in combinations(known, 2):
-            is_alike = node.aval == partner.aval and is_weight(node) == is_weight(partner)
+            is_alike = _kind(node) == _kind(partner)
             if is_alike and not _descendants([node], self._region).keys() & {partner}:
                 swap = partial(_other_of, self.values[node], self.values[partner])
                 yield _Trial(node, swap, partner=partner)
@@ -110,6 +125,8 @@ class Repairer:
             yield from (_Trial(node, x) for x in reorders.split_otherwise(node.shape))
             if (source := node.inputs[0]) in self.values:
                 yield from (_Trial(source, x) for x in reorders.merged_otherwise(source.shape))
+        for node in (x for x in self._sites if x.operation == "transpose"):
+            yield from (_Trial(node, x) for x in reorders.with_equal_axes_swapped(node.shape))
         for node in feeding:
             yield from (_Trial(node, x) for x in reorders.split_otherwise(node.shape)[:6])
             for axes in reorders.axes_to_reverse(node.shape):
@@ -155,13 +172,14 @@ class Repairer:
         tried, elements = set(), 0
         for trial in islice(self._trials(), _TRIALS):
             after = reordered(trial.reorder, self.values[trial.node])
-            sample = after.flat[np.linspace(0, after.size - 1, 997, dtype=int)].tobytes()
-            key = trial.node, trial.reversed_axes, sample
-            if key in tried or np.array_equal(after, self.values[trial.node]):
+            if np.array_equal(after, self.values[trial.node]):
                 continue
-            tried.add(key)
             for group in self._groups(trial):
-                moved = _descendants(group, self._region)
+                samples = ((x, _sample(reordered(trial.reorder, self.values[x]))) for x in group)
+                if (key := (trial.reversed_axes, frozenset(samples))) in tried:
+                    continue
+                tried.add(key)
+                moved = _first_few(_descendants(group, self._region))
                 elements += sum(x.size for x in moved)
                 if self._reaches(self._goals, moved, partial(trial.change, group)):
                     yield trial, group, after
@@ -257,6 +275,15 @@ class Repairer:
                 if layers[node] >= 2 or is_next_call or node is self._stretch.difference.node:
                     return _Gain(0, lasts=True)
         return _Gain(sum(x.operation in PRODUCTS for x in agreeing), lasts=False)
+
+
+def _kind(node: Node) -> object:
+    """Equal for arrays that are easy to mix up, such as keys and values."""
+    return node.aval, is_weight(node), node.operation
+
+
+def _sample(x: NumPyArray) -> bytes:
+    return x.flat[np.linspace(0, x.size - 1, 997, dtype=int)].tobytes()
 
 
 def _other_of(a: NumPyArray, b: NumPyArray, x: NumPyArray) -> NumPyArray:

@@ -1,6 +1,6 @@
 """The stretch of each program between their last agreement and the difference."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 
 from .matching import Port, key_of
@@ -44,18 +44,23 @@ class Stretch:
         self.port, self.difference = port, difference
         self._divide()
         port.recording.add_details(self.entries[:_ENTRIES], self.entries[: 16 * _ENTRIES])
-        if any(entry.parts for entry in self.entries):  # They may show that more agrees.
-            port.values_of(self.start, self._matched)
+        tried: set[Node] = set()
+        # The steps inside those entries may show that more agrees, and then the start moves on.
+        while any(entry.parts for entry in self.entries) and not tried.issuperset(self.start):
+            port.values_of(self.start, partial(self._matched, tried))
+            tried.update(self.start)
             self._divide()
 
-    def _matched(self, node: Node, value: Value) -> Value:
-        return value if node.twin or not node.step else self.port.matched(node, value)
+    def _matched(self, tried: set[Node], node: Node, value: Value) -> Value:
+        is_settled = node.twin or not node.step or node in tried
+        return value if is_settled else self.port.matched(node, value)
 
     def _divide(self) -> None:
         end, entry = self.difference.node, self.difference.entry
         nodes = (x for step in self.port.steps[: end.number + 1] for x in step.results)
         agreeing = [x for x in nodes if x.twin and x is not end]
-        self.vouched = set(ancestors(agreeing))
+        # A sum or a maximum is the same for any order of its terms, so it does not vouch for them.
+        self.vouched = set(ancestors(agreeing, lambda x: x.operation.startswith("reduce_")))
         self.nodes: list[Node] = ancestors([end], self.vouched.__contains__)
         entries = self.port.recording.entries[: entry.number + 1]
         reached = set(ancestors(x for x in entries if self.agrees(x)))

@@ -1,16 +1,17 @@
 """Which steps of the port are at fault, and what is wrong with them."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import numpy as np
 
 from .fixes import Fix, rearrangement
 from .hints import relation, rescaled
-from .matching import key_of
+from .matching import Port, key_of
 from .recording import WEIGHT, ancestors
 from .repairs import Repairer
-from .stretch import Stretch, is_moved, is_weight
+from .stretch import Stretch, is_moved, is_weight, source_of
+from .summaries import summary_of
 from .tape import Node, Step, is_float
 
 _CUTS = {"slice", "split", "chunk", "unbind", "unstack"}  # as JAX and PyTorch call them
@@ -72,19 +73,34 @@ def suspects(stretch: Stretch) -> Iterator[Step | None]:
     computed = [x for x in computed if x.operation != "iota" and not _is_of_weights(x)]
     yield from (x.step for x in computed[:1] if not is_vouched_for)
     agreeing = sorted((x for x in inputs if x.is_activation), key=lambda x: -x.number)
-    for entry in stretch.entries[:1]:
-        # Half of a fused layer agrees, and no weight comes next: its bias or scale is missing.
-        is_layer = entry.parts and any(x.origin is WEIGHT for x in entry.inputs)
-        if is_layer and not any(map(is_weight, first.inputs)):
-            yield from (x.step for x in agreeing if x.twin is entry.parts[-1])
-        # Both cut up an array that agrees, and the pieces differ.
-        if entry.origin.operation in _CUTS:
-            yield from (x.step for x in start[:1] if x.operation in _CUTS)
+    yield from _without_bias(stretch)
+    # Both cut up an array that agrees, and the pieces differ.
+    if any(entry.origin.operation in _CUTS for entry in stretch.entries[:1]):
+        yield from (x.step for x in start[:1] if x.operation in _CUTS)
+    yield from (x.step for x in takewhile(is_moved, start) if _is_misplaced(x, stretch.port))
     yield first.step
     yield from (x.step for x in start[:1])
     # An operation that is missing belongs on the line of the last agreement.
     yield from (x.step for x in (*agreeing[:1], *computed, *start, *agreeing, *stretch.nodes))
     yield from (x.step for x in reversed(ancestors([stretch.difference.node])) if not start)
+
+
+def _without_bias(stretch: Stretch) -> Iterator[Step | None]:
+    """Half of a fused layer agrees, and no weight comes next: its bias or scale is missing."""
+    layers = [x for x in stretch.entries if x.parts and any(y.origin is WEIGHT for y in x.inputs)]
+    halves = {x.parts[-1] for x in layers}
+    for node in stretch.start:
+        for half in (x for x in node.inputs if x.twin in halves):
+            if not any(is_weight(x) and x.size < half.size for x in node.inputs):
+                yield source_of(half).step
+
+
+def _is_misplaced(node: Node, port: Port) -> bool:
+    """Whether it was joined from pieces, and has a reference's values in no layout of them."""
+    if node.operation not in ("concatenate", "stack"):
+        return False
+    summary = summary_of(np.asarray(port.values_of([node])[0].best))
+    return bool(summary and port.recording.alike(summary, port.nearness / 100))
 
 
 def _is_of_weights(node: Node) -> bool:
