@@ -364,3 +364,10 @@ def test_input_as_people_save_and_pass_it(tmp_path):
 
 def test_a_stray_transpose_is_to_be_removed():
     assert "is not rearranged on this line" in str(failure(lambda x: (x @ W).T, lambda x: x @ W, M))
+
+
+def test_float16_passes_with_no_warning_of_overflow():
+    def model(x):
+        return jnp.tanh(x @ W.astype(x.dtype)) @ M.astype(x.dtype)
+
+    assert "arrays inside" in jrs.check_same(model, model, jnp.asarray(M, jnp.float16))

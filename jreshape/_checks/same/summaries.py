@@ -7,7 +7,9 @@ import numpy as np
 
 from ..._run.arrays import NumPyArray
 
-MASKED = -1e6  # What is below this is a mask's fill, which two programs may choose differently.
+# What is below this is a mask's fill, which two programs may choose differently. As a Python
+# float it would overflow in a comparison with float16.
+MASKED = np.float32(-1e6)
 SMALLEST = 4  # elements. Fewer could agree by chance.
 
 
