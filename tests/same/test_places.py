@@ -83,6 +83,7 @@ def test_all_weights_may_be_transposed():
 
     error = failure(lambda x: model(x, W.T, M.T), model, M)
     assert '"a b -> b a", and the later weights likewise' in str(error)
+    assert "the fault may be on any line" not in str(error)
 
 
 def test_queries_and_keys_are_repaired_together():

@@ -52,6 +52,8 @@ def error_for(difference: Difference, port: Port, fn: object) -> AssertionError:
     if places and (source := linecache.getline(*places[0]).strip()):
         text.append(f"  | {source}")
     text += [*(_which_call(steps[0], port) if steps else ()), *_in_reference(stretch)]
+    if not (found and found.steps) and not _has_matches(port):
+        text.append("Nothing inside matches the reference, so the fault may be on any line.")
     text += [_measured(difference), *([found.text] if found else ())]
     given = found and found.weight and found.weight.given
     if given and (key := key_of_weight(given.narrow, fn)):
@@ -132,7 +134,9 @@ def _in_reference(stretch: Stretch) -> Iterator[str]:
         at = f" at {line}" * bool(line) + f", in {module}" * bool(module)
         at += f", with {settings}" * bool(settings)
         yield f"The reference computes {operation}{at}."
-    if not any(x.twin for step in stretch.port.steps for x in step.results if not is_moved(x)):
-        yield "Nothing inside matches the reference, so the fault may be on any line."
-    elif line and stretch.has_agreeing_inputs(entry):
+    if line and _has_matches(stretch.port) and stretch.has_agreeing_inputs(entry):
         yield "Its inputs agree with yours."
+
+
+def _has_matches(port: Port) -> bool:
+    return any(x.twin for step in port.steps for x in step.results if not is_moved(x))
