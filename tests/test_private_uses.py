@@ -1,7 +1,7 @@
 """What is private in JAX, Flax or CPython is used only in `jreshape/_internals`."""
 
 import ast
-import importlib
+import importlib.util
 import re
 import sys
 from functools import cache
@@ -112,8 +112,8 @@ def test_nothing_private_is_used_elsewhere():
 
 
 def test_no_private_method_of_another_package_is_overridden():
-    overridden = []
-    for name in OTHERS:
+    overridden, has_torch = [], importlib.util.find_spec("torch")
+    for name in (x for x in OTHERS if has_torch or not x.endswith(".pytorch")):
         for node in (n for n in TREES[name].body if isinstance(n, ast.ClassDef) and n.bases):
             methods = [child.name for child in node.body if isinstance(child, ast.FunctionDef)]
             ancestors = getattr(importlib.import_module(name), node.name).__mro__

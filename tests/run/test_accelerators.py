@@ -84,7 +84,7 @@ LAYERS = {
     "SpaceToDepth": lambda make: make(2),
     "Windows": lambda make: make(**RESNET, reduction="min"),
 }
-NOT_ON_ARRAYS = r"check_|.*_shapes?$|can_broadcast|asnumpy|audit|named|plain"
+NOT_ON_ARRAYS = r"find_pattern|check_|.*_shapes?$|can_broadcast|asnumpy|audit|named|plain"
 
 
 def in_both_apis(name, x):

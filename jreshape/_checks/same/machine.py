@@ -157,6 +157,6 @@ def _with_fill_rounded(total: Any, dtype: Any) -> Any:
     fill = -8 / max(float(jnp.finfo(dtype).eps), FLOAT32_EPSILON)
     if not np.asarray(total).min() < fill:
         return total
-    where = np.where if isinstance(total, np.ndarray) else jnp.where
+    where = total.__array_namespace__().where
     with np.errstate(over="ignore"):
         return where(total < fill, total.astype(dtype).astype(total.dtype), total)
