@@ -258,3 +258,15 @@ def test_small_errors_everywhere_are_not_blamed_on_padding():
     values = np.sin(np.arange(64.0)).reshape(8, 8) / 2
     error = failure(lambda x: x + errors * np.sign(W), {"result": values}, values)
     assert "only at the border" not in str(error)
+
+
+def test_a_pooled_array_that_agrees_clears_the_lines_before_it():
+    def ours(x):
+        y = jnp.tanh(x @ W)
+        y = y.max(0)
+        return jnp.sin(y) @ M  # pooled
+
+    def theirs(x):
+        return jnp.cos(jnp.tanh((x @ W).max(0))) @ M
+
+    assert failure(ours, theirs, M).places[0].line == line_of("pooled", __file__)

@@ -60,7 +60,8 @@ class Stretch:
         nodes = (x for step in self.port.steps[: end.number + 1] for x in step.results)
         agreeing = [x for x in nodes if x.twin and x is not end]
         # A sum or a maximum is the same for any order of its terms, so it does not vouch for them.
-        self.vouched = set(ancestors(agreeing, lambda x: x.operation.startswith("reduce_")))
+        sources = ancestors(agreeing, lambda x: x.operation.startswith("reduce_"))
+        self.vouched = {*agreeing, *sources}
         self.nodes: list[Node] = ancestors([end], self.vouched.__contains__)
         entries = self.port.recording.entries[: entry.number + 1]
         reached = set(ancestors(x for x in entries if self.agrees(x)))
