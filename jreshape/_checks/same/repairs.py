@@ -18,7 +18,7 @@ from .matching import anchored, key_of
 from .recording import Entry, ancestors
 from .reorders import Reorder, reordered
 from .stretch import PRODUCTS, Stretch, has_weights, is_weight, source_of
-from .summaries import SMALLEST, summary_of
+from .summaries import SMALLEST, sample_of, summary_of
 from .tape import Node, Value, is_rearrangement
 
 _TRIALS, _ELEMENTS, _LONG_TRIALS = 600, 2e9, 10  # The search ends when any of these is used up.
@@ -175,7 +175,8 @@ class Repairer:
             if np.array_equal(after, self.values[trial.node]):
                 continue
             for group in self._groups(trial):
-                samples = ((x, _sample(reordered(trial.reorder, self.values[x]))) for x in group)
+                changed = {x: reordered(trial.reorder, self.values[x]) for x in group}
+                samples = ((x, sample_of(y, 997).tobytes()) for x, y in changed.items())
                 if (key := (trial.reversed_axes, frozenset(samples))) in tried:
                     continue
                 tried.add(key)
@@ -280,10 +281,6 @@ class Repairer:
 def _kind(node: Node) -> object:
     """Equal for arrays that are easy to mix up, such as keys and values."""
     return node.aval, is_weight(node), node.operation
-
-
-def _sample(x: NumPyArray) -> bytes:
-    return x.flat[np.linspace(0, x.size - 1, 997, dtype=int)].tobytes()
 
 
 def _other_of(a: NumPyArray, b: NumPyArray, x: NumPyArray) -> NumPyArray:

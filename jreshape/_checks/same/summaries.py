@@ -51,8 +51,8 @@ def summary_of(array: NumPyArray) -> Summary | None:
     return Summary(x.size, int(x.view(np.uint32).sum(dtype=np.uint32)), moments)
 
 
-def sample_of(x: NumPyArray) -> NumPyArray:
-    return np.asarray(x.flat[np.linspace(0, x.size - 1, min(x.size, 64), dtype=int)])
+def sample_of(x: NumPyArray, count: int = 64) -> NumPyArray:
+    return np.asarray(x.flat[np.linspace(0, x.size - 1, min(x.size, count), dtype=int)])
 
 
 @np.errstate(all="ignore")
