@@ -61,8 +61,8 @@ class Stretch:
         agreeing = [x for x in nodes if x.twin and x is not end]
         # A sum or a maximum is the same for any order of its terms, so it does not vouch for them.
         sources = ancestors(agreeing, lambda x: x.operation.startswith("reduce_"))
-        self.vouched = {*agreeing, *sources}
-        self.nodes: list[Node] = ancestors([end], self.vouched.__contains__)
+        vouched = {*agreeing, *sources}
+        self.nodes: list[Node] = ancestors([end], vouched.__contains__)
         entries = self.port.recording.entries[: entry.number + 1]
         reached = set(ancestors(x for x in entries if self.agrees(x)))
         self.entries: list[Entry] = ancestors([entry], reached.__contains__)
